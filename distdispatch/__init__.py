@@ -1,0 +1,93 @@
+"""Pick one of several functions or models per step, and run or train it across devices.
+
+Names are imported on first use, so TensorFlow is not loaded until one of them needs it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from distdispatch import layers, policies, testing
+    from distdispatch.devices.cluster import cluster_strategy
+    from distdispatch.devices.local import mirrored_strategy
+    from distdispatch.dispatcher import Dispatcher, Result
+    from distdispatch.feeding import Feeder, slices
+    from distdispatch.group import ModelGroup, Prediction
+    from distdispatch.layers import RandomChoice
+    from distdispatch.policies.planning import plan, probabilities
+    from distdispatch.recipes.job import Job
+    from distdispatch.registry import Registry
+    from distdispatch.training.objective import Objective
+    from distdispatch.training.report import Report
+    from distdispatch.training.trainer import Trainer
+    from distdispatch.weights import FuseReport, Source, load_into, merge, open_weights
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dispatcher",
+    "Feeder",
+    "FuseReport",
+    "Job",
+    "ModelGroup",
+    "Objective",
+    "Prediction",
+    "RandomChoice",
+    "Registry",
+    "Report",
+    "Result",
+    "Source",
+    "Trainer",
+    "cluster_strategy",
+    "layers",
+    "load_into",
+    "merge",
+    "mirrored_strategy",
+    "open_weights",
+    "plan",
+    "policies",
+    "probabilities",
+    "slices",
+    "testing",
+]
+
+_SUBMODULES = ("layers", "policies", "testing")
+_HOMES = {
+    "Dispatcher": "dispatcher",
+    "Feeder": "feeding",
+    "FuseReport": "weights",
+    "Job": "recipes.job",
+    "ModelGroup": "group",
+    "Objective": "training.objective",
+    "Prediction": "group",
+    "RandomChoice": "layers",
+    "Registry": "registry",
+    "Report": "training.report",
+    "Result": "dispatcher",
+    "Source": "weights",
+    "Trainer": "training.trainer",
+    "cluster_strategy": "devices.cluster",
+    "load_into": "weights",
+    "merge": "weights",
+    "mirrored_strategy": "devices.local",
+    "open_weights": "weights",
+    "plan": "policies.planning",
+    "probabilities": "policies.planning",
+    "slices": "feeding",
+}
+
+# Hidden from type checkers, which would otherwise accept every misspelled name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

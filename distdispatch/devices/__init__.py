@@ -1,0 +1,1 @@
+"""GPUs, virtual CPUs and clusters; splitting and gathering a batch."""

@@ -1,0 +1,139 @@
+"""This machine's devices: its GPUs, or virtual CPUs where it has none."""
+
+import logging
+import numbers
+import re
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from distdispatch.devices import internals, thread_pool
+
+_logger = logging.getLogger("distdispatch")
+_DEVICE_NAME = re.compile(r"(?:.*/)?(?:device:)?(CPU|GPU):(\d+)", re.IGNORECASE)
+_DEFAULT_CPUS = 2
+_MOST_CPUS = 256
+
+Devices = int | Sequence[str] | None
+
+
+def mirrored_strategy(
+    devices: Devices = None, *, fallback: bool = True
+) -> tf.distribute.MirroredStrategy:
+    """Returns a strategy over GPUs, or over as many virtual CPUs where there is no GPU.
+
+    Call it before any other TensorFlow operation. A later call may ask for fewer devices.
+
+    Args:
+        devices: A count, a list such as `["GPU:0", "GPU:1"]`, or `None` for every GPU.
+        fallback: Whether virtual CPUs may stand in on a machine without a GPU.
+    """
+    names = set_up_devices(devices, fallback=fallback)
+    return tf.distribute.MirroredStrategy(names, cross_device_ops=all_reduce_for(names))
+
+
+def set_up_devices(devices: Devices = None, *, fallback: bool = True) -> list[str]:
+    """Makes the requested devices exist, and returns their names, such as `GPU:0`."""
+    gpus = gpu_count()
+    names = choose_devices(devices, gpus, fallback=fallback)
+    thread_pool.reserve(len(names))
+    if names[0].startswith("GPU"):
+        grow_gpu_memory()
+        return names
+    _make_virtual_cpus(1 + max(int(name.partition(":")[2]) for name in names))
+    if not gpus and _parse(devices, gpus)[0] == "GPU":
+        _logger.warning("No GPU found: running on %d virtual CPU device(s).", len(names))
+    return names
+
+
+def choose_devices(devices: Devices, gpus: int, *, fallback: bool = True) -> list[str]:
+    """Returns the devices that a request means on a machine with `gpus` GPUs."""
+    kind, indices = _parse(devices, gpus)
+    if kind == "GPU" and not gpus:
+        if not fallback:
+            raise RuntimeError(
+                "TensorFlow sees no GPU, and fallback=False. Check the driver, "
+                "CUDA_VISIBLE_DEVICES and the 'gpu' extra, or allow the fallback to virtual CPUs."
+            )
+        kind, indices = "CPU", range(len(indices))
+    most = gpus if kind == "GPU" else _MOST_CPUS
+    if len(indices) <= most and max(indices) < most:
+        return [f"{kind}:{index}" for index in indices]
+    if kind == "CPU":
+        raise ValueError(f"At most {_MOST_CPUS} virtual CPUs are supported; got {devices!r}.")
+    raise RuntimeError(
+        f"devices={devices!r} asks for more GPUs than the {gpus} that TensorFlow sees. Ask for "
+        "fewer, check CUDA_VISIBLE_DEVICES, or name virtual CPUs: ['CPU:0', 'CPU:1']."
+    )
+
+
+def all_reduce_for(names: Sequence[str]) -> tf.distribute.CrossDeviceOps:
+    """Returns NCCL for several GPUs where this build has it, and a plain sum otherwise."""
+    if len(names) > 1 and names[0].startswith("GPU") and has_nccl():
+        return tf.distribute.NcclAllReduce()
+    # The default uses collectives, which mix up the gradients of two threads.
+    return tf.distribute.ReductionToOneDevice()
+
+
+def has_nccl() -> bool:
+    # NCCL cannot connect two logical devices that are parts of one GPU.
+    split = any(map(tf.config.get_logical_device_configuration, _visible_gpus()))
+    return not split and internals.has_kernel("NcclAllReduce")
+
+
+def gpu_count() -> int:
+    """Counts the GPUs that TensorFlow would use, without starting it."""
+    parts = map(tf.config.get_logical_device_configuration, _visible_gpus())
+    return sum(len(part) if part else 1 for part in parts)
+
+
+def grow_gpu_memory() -> None:
+    for gpu in _visible_gpus():
+        if not tf.config.get_logical_device_configuration(gpu):
+            try:
+                tf.config.experimental.set_memory_growth(gpu, True)
+            except RuntimeError:
+                _logger.warning("TensorFlow has already started, so GPU memory growth stays off.")
+                return
+
+
+def _visible_gpus() -> list[tf.config.PhysicalDevice]:
+    return list(tf.config.get_visible_devices("GPU"))
+
+
+def _parse(devices: Devices, gpus: int) -> tuple[str, Sequence[int]]:
+    if devices is None:
+        return "GPU", range(gpus or _DEFAULT_CPUS)
+    forms = "a count of 1 or more, or a list such as ['GPU:0', 'GPU:1']"
+    if isinstance(devices, numbers.Integral) and not isinstance(devices, bool) and devices >= 1:
+        return "GPU", range(int(devices))
+    if not isinstance(devices, (list, tuple)) or not devices:
+        raise ValueError(f"devices must be {forms}; got {devices!r}.")
+    parsed = []
+    for device in devices:
+        match = _DEVICE_NAME.fullmatch(str(getattr(device, "name", device)).strip())
+        if not match:
+            raise ValueError(f"{device!r} is not a device name. devices must be {forms}.")
+        parsed.append((match[1].upper(), int(match[2])))
+    if len({kind for kind, _ in parsed}) > 1:
+        raise ValueError(f"devices={devices!r} mixes CPUs and GPUs. Name devices of one kind.")
+    if len(set(parsed)) < len(parsed):
+        raise ValueError(f"devices={devices!r} names a device twice. Name each one once.")
+    return parsed[0][0], [index for _, index in parsed]
+
+
+def _make_virtual_cpus(count: int) -> None:
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    existing = len(tf.config.get_logical_device_configuration(cpu) or [cpu])
+    if existing >= count:
+        return
+    try:
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * count
+        )
+    except RuntimeError:
+        raise RuntimeError(
+            f"Cannot make {count} virtual CPUs: TensorFlow has already started with {existing}. "
+            "Call dd.mirrored_strategy() before the first tensor, variable, model or dataset is "
+            "made, and ask for the largest device count first."
+        ) from None

@@ -1,0 +1,1 @@
+"""The multi-device test harness."""
