@@ -1,0 +1,47 @@
+"""Sampling that moves from proportional towards uniform (Stickland and Murray, 2019)."""
+
+import dataclasses
+
+import numpy as np
+
+from distdispatch.policies.base import Policy, powers
+from distdispatch.policies.settings import positive_number, whole_number
+
+
+def annealed(
+    *, steps: int, start: float = 1.0, end: float = 0.2, stages: int | None = None
+) -> Policy:
+    """p ∝ weight ** a, where a moves linearly from `start` at step 0 to `end` at `steps`.
+
+    With `stages`, a moves in that many equal stairs, the first at `start` and the last at `end`.
+    """
+    steps = whole_number("steps", steps, least=1)
+    if stages is not None:
+        stages = whole_number("stages", stages, least=2)
+        if stages > steps:
+            raise ValueError(f"stages={stages} is more than steps={steps}. Use fewer stages.")
+    start = positive_number("start", start, zero=True)
+    return Annealed(steps, start, positive_number("end", end, zero=True), stages)
+
+
+@dataclasses.dataclass(frozen=True)
+class Annealed(Policy):
+    steps: int
+    start: float
+    end: float
+    stages: int | None
+
+    def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
+        if self.stages is None:
+            done = step / self.steps
+        else:
+            done = (step * self.stages // self.steps) / (self.stages - 1)
+        return powers(weights, self.start + (self.end - self.start) * min(done, 1.0))
+
+    def _same_until(self, step: int) -> int | None:
+        if step >= self.steps:
+            return None
+        if self.stages is None:
+            return step + 1
+        next_stage = step * self.stages // self.steps + 1
+        return -(-next_stage * self.steps // self.stages)

@@ -1,0 +1,34 @@
+"""As uniform as a limit on repeats allows (Chung et al., 2023)."""
+
+import dataclasses
+
+import numpy as np
+
+from distdispatch.policies.base import Policy
+from distdispatch.policies.settings import positive_number
+
+
+def unimax(*, budget: float, max_epochs: float) -> Policy:
+    """Weights are dataset sizes, and `budget` is the run's length in the same unit.
+
+    From the smallest up, each entry takes min(budget left / entries left, max_epochs * size).
+    """
+    return Unimax(positive_number("budget", budget), positive_number("max_epochs", max_epochs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Unimax(Policy):
+    budget: float
+    max_epochs: float
+
+    def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
+        order = np.argsort(weights, kind="stable")
+        limits = self.max_epochs * weights[order]
+        spent = np.concatenate([[0.0], np.cumsum(limits[:-1])])
+        even_shares = (self.budget - spent) / np.arange(len(limits), 0, -1)
+        # Once one entry can take its even share, every larger entry takes the same.
+        level = even_shares[even_shares <= limits][:1].tolist() or [np.inf]
+        return np.asarray(np.minimum(self.max_epochs * weights, level[0]))
+
+    def _same_until(self, step: int) -> None:
+        return None

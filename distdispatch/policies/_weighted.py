@@ -1,0 +1,36 @@
+"""Sampling by weight, with a temperature and a cap."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from distdispatch.policies.base import Policy, powers
+from distdispatch.policies.settings import positive_number
+
+
+def weighted(
+    *, temperature: float | Callable[[int], float] = 1.0, cap: float | None = None
+) -> Policy:
+    """p ∝ min(weight, cap) ** (1 / temperature).
+
+    `temperature` may be a function of the step. `math.inf` gives every entry the same chance.
+    """
+    if not callable(temperature):
+        temperature = positive_number("temperature", temperature, inf=True)
+    return Weighted(temperature, None if cap is None else positive_number("cap", cap, inf=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighted(Policy):
+    temperature: float | Callable[[int], float]
+    cap: float | None
+
+    def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
+        temperature = self.temperature
+        if callable(temperature):
+            temperature = positive_number(f"temperature({step})", temperature(step), inf=True)
+        return powers(np.minimum(weights, self.cap or np.inf), 1 / temperature)
+
+    def _same_until(self, step: int) -> int | None:
+        return step + 1 if callable(self.temperature) else None

@@ -1,0 +1,100 @@
+"""What a policy is, and the rule for drawing from its probabilities."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from distdispatch.policies import draws
+
+
+class Policy(abc.ABC):
+    """Decides each entry's chance at a step. Subclass it and write `probabilities`."""
+
+    @abc.abstractmethod
+    def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
+        """Returns a number of 0 or more per weight, from the arguments alone.
+
+        `weights` holds the positive weights of the entries that can be picked, in the registry's
+        order. The result need not sum to 1.
+        """
+
+    def _same_until(self, step: int) -> int | None:
+        """The first later step whose probabilities may differ; None if there is none."""
+        return step + 1
+
+    def _sampler(self, weights: Mapping[str, float], seed: int) -> "Sampler":
+        return Sampler(self, weights, seed)
+
+    def _description(self) -> str:
+        """Text that is equal in two processes when their policies are."""
+        settings = ", ".join(f"{key}={_stable(value)}" for key, value in vars(self).items())
+        return f"{type(self).__name__}({settings})"
+
+
+def _stable(value: Any) -> str:
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return f"[{', '.join(map(_stable, np.asarray(value, object).ravel().tolist()))}]"
+    if value is None or isinstance(value, (str, int, float)):
+        return repr(value)
+    return "<function>" if callable(value) else f"<{type(value).__name__}>"
+
+
+def powers(weights: np.ndarray, exponent: float) -> np.ndarray:
+    """Returns numbers in proportion to `weights ** exponent`, without overflow."""
+    logs = np.log(weights)
+    with np.errstate(under="ignore", over="ignore"):
+        return np.asarray(np.exp((logs - logs.max()) * min(exponent, 1e300)))
+
+
+@dataclasses.dataclass
+class Sampler:
+    """A policy at work on the entries that can be picked. Indices count those entries only."""
+
+    policy: Policy
+    weights: Mapping[str, float]
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.values = np.array(list(self.weights.values()), np.float64)
+        self.values.flags.writeable = False
+
+    def picks(self, start: int, count: int) -> np.ndarray:
+        numbers = draws.uniforms(self.seed, start, count)
+        picks = np.empty(count, np.int32)
+        for first, stop in self._stretches(start, start + count):
+            chances = self.probabilities(first)
+            part = slice(first - start, stop - start)
+            found = np.searchsorted(np.cumsum(chances), numbers[part], side="right")
+            # Rounding can leave the cumulative sum just short of 1.
+            picks[part] = np.minimum(found, np.flatnonzero(chances)[-1])
+        return picks
+
+    def probabilities(self, step: int) -> np.ndarray:
+        chances = np.asarray(self.policy.probabilities(self.values, step), np.float64)
+        subject = f"{type(self.policy).__name__}.probabilities returned, at step {step},"
+        if chances.shape != self.values.shape:
+            raise ValueError(
+                f"{subject} shape {chances.shape}. Return one number for each of the "
+                f"{len(self.values)} weights."
+            )
+        total = chances.sum()
+        if not (0 < total < np.inf and chances.min() >= 0):
+            raise ValueError(
+                f"{subject} {chances}. Return finite numbers of 0 or more, not all of them 0."
+            )
+        return np.asarray(chances / total)
+
+    def expected_counts(self, start: int, stop: int) -> np.ndarray:
+        counts = np.zeros(len(self.values))
+        for first, end in self._stretches(start, stop):
+            counts += (end - first) * self.probabilities(first)
+        return counts
+
+    def _stretches(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        while start < stop:
+            end = min(self.policy._same_until(start) or stop, stop)
+            yield start, end
+            start = end
