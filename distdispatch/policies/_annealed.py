@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from distdispatch.policies.base import Policy, powers
-from distdispatch.policies.settings import positive_number, whole_number
+from distdispatch.settings import positive_number, whole_number
 
 
 def annealed(

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from distdispatch.policies.base import Policy
-from distdispatch.policies.settings import positive_number
+from distdispatch.settings import positive_number
 
 
 def unimax(*, budget: float, max_epochs: float) -> Policy:

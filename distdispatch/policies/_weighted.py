@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from distdispatch.policies.base import Policy, powers
-from distdispatch.policies.settings import positive_number
+from distdispatch.settings import positive_number
 
 
 def weighted(

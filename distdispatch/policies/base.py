@@ -1,13 +1,14 @@
 """What a policy is, and the rule for drawing from its probabilities."""
 
 import abc
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from distdispatch.policies import draws
+
+_SUMMED_STEPS = 1000
 
 
 class Policy(abc.ABC):
@@ -49,22 +50,20 @@ def powers(weights: np.ndarray, exponent: float) -> np.ndarray:
         return np.asarray(np.exp((logs - logs.max()) * min(exponent, 1e300)))
 
 
-@dataclasses.dataclass
 class Sampler:
     """A policy at work on the entries that can be picked. Indices count those entries only."""
 
-    policy: Policy
-    weights: Mapping[str, float]
-    seed: int
+    needs_losses = False
 
-    def __post_init__(self) -> None:
-        self.values = np.array(list(self.weights.values()), np.float64)
-        self.values.flags.writeable = False
+    def __init__(self, policy: Policy, weights: Mapping[str, float], seed: int) -> None:
+        self.policy = policy
+        self.seed = seed
+        self.values = np.array(list(weights.values()), np.float64)
 
     def picks(self, start: int, count: int) -> np.ndarray:
         numbers = draws.uniforms(self.seed, start, count)
         picks = np.empty(count, np.int32)
-        for first, stop in self._stretches(start, start + count):
+        for first, stop in self._stretches(start, start + count, shortest=1):
             chances = self.probabilities(first)
             part = slice(first - start, stop - start)
             found = np.searchsorted(np.cumsum(chances), numbers[part], side="right")
@@ -73,7 +72,7 @@ class Sampler:
         return picks
 
     def probabilities(self, step: int) -> np.ndarray:
-        chances = np.asarray(self.policy.probabilities(self.values, step), np.float64)
+        chances = np.asarray(self.policy.probabilities(self.values.copy(), step), np.float64)
         subject = f"{type(self.policy).__name__}.probabilities returned, at step {step},"
         if chances.shape != self.values.shape:
             raise ValueError(
@@ -88,13 +87,29 @@ class Sampler:
         return np.asarray(chances / total)
 
     def expected_counts(self, start: int, stop: int) -> np.ndarray:
+        """Sums the probabilities over steps; by the midpoint rule where they change very often."""
         counts = np.zeros(len(self.values))
-        for first, end in self._stretches(start, stop):
-            counts += (end - first) * self.probabilities(first)
+        for first, end in self._stretches(start, stop, shortest=(stop - start) // _SUMMED_STEPS):
+            counts += (end - first) * self.probabilities((first + end) // 2)
         return counts
 
-    def _stretches(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    def same_until(self, step: int) -> int | None:
+        return self.policy._same_until(step)
+
+    def drop(self, index: int) -> None:
+        self.values = np.delete(self.values, index)
+
+    def observe(self, start: int, indices: np.ndarray, losses: np.ndarray) -> None:
+        """Takes the losses of consecutive steps. Only a policy that learns uses them."""
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Takes back what `state` returned."""
+
+    def _stretches(self, start: int, stop: int, shortest: int) -> Iterator[tuple[int, int]]:
         while start < stop:
-            end = min(self.policy._same_until(start) or stop, stop)
+            end = min(max(self.same_until(start) or stop, start + shortest), stop)
             yield start, end
             start = end

@@ -1,0 +1,108 @@
+"""A policy that learns which entries are worth training."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from distdispatch.policies.base import Policy, Sampler
+from distdispatch.settings import positive_number, whole_number
+from distdispatch.policies.trends import LossTrends
+from distdispatch.text import suggestion
+
+_REWARDS = ("progress", "loss")
+_SCORE_MEMORY = 0.8
+_SHARPNESS = 3.0
+
+
+def bandit(*, reward: str = "progress", update_every: int = 50, exploration: float = 0.1) -> Policy:
+    """Exp3 with forgetting: p = (1 - e) * softmax(log weight + (3 + log K) * score) + e / K.
+
+    Every `update_every` steps, each of the K scores moves a fifth of the way to the entry's
+    importance-weighted reward. Rewards are relative to the entry's own largest loss.
+
+    Args:
+        reward: "progress" for the fall in loss per step, or "loss" for the loss that is left.
+        update_every: The steps between updates.
+        exploration: e, the share of steps that is spread evenly.
+    """
+    if reward not in _REWARDS:
+        raise ValueError(f"There is no reward {reward!r}. {suggestion(str(reward), _REWARDS)}")
+    if positive_number("exploration", exploration) > 1:
+        raise ValueError(f"exploration is a share, so at most 1; got {exploration!r}.")
+    return Bandit(reward, whole_number("update_every", update_every, least=1), float(exploration))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bandit(Policy):
+    reward: str
+    update_every: int
+    exploration: float
+
+    def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
+        return self.mix(weights, np.zeros(len(weights)))
+
+    def mix(self, weights: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        logits = np.log(weights) + (_SHARPNESS + np.log(len(weights))) * scores
+        odds = np.exp(logits - logits.max())
+        even = self.exploration / len(weights)
+        return np.asarray((1 - self.exploration) * odds / odds.sum() + even)
+
+    def _same_until(self, step: int) -> int:
+        return (step // self.update_every + 1) * self.update_every
+
+    def _sampler(self, weights: Mapping[str, float], seed: int) -> Sampler:
+        return _Learner(self, weights, seed)
+
+
+class _Learner(Sampler):
+    policy: Bandit
+    needs_losses = True
+
+    def __init__(self, policy: Bandit, weights: Mapping[str, float], seed: int) -> None:
+        super().__init__(policy, weights, seed)
+        self._scores = np.zeros(len(weights))
+        self._recent_picks = np.zeros(len(weights))
+        self._trends = LossTrends(len(weights))
+
+    def probabilities(self, step: int) -> np.ndarray:
+        return self.policy.mix(self.values, self._scores)
+
+    def observe(self, start: int, indices: np.ndarray, losses: np.ndarray) -> None:
+        for step, (index, loss) in enumerate(zip(indices, losses, strict=True), start + 1):
+            self._recent_picks[index] += 1
+            if np.isfinite(loss):
+                self._trends.add(index, float(loss))
+            if step % self.policy.update_every == 0:
+                self._update(step)
+
+    def _update(self, step: int) -> None:
+        progress = self.policy.reward == "progress"
+        rewards = self._trends.relative_fall() if progress else self._trends.relative_level()
+        if rewards.max() > 0:
+            rewards /= rewards.max()
+        expected_picks = self.probabilities(step) * self.policy.update_every
+        # The added pick bounds the weight of an entry that was seldom seen, as in Exp3-IX.
+        gains = np.minimum(rewards * self._recent_picks / (expected_picks + 1), 1.0)
+        self._scores = _SCORE_MEMORY * self._scores + (1 - _SCORE_MEMORY) * gains
+        self._recent_picks[:] = 0
+
+    def drop(self, index: int) -> None:
+        super().drop(index)
+        self._scores = np.delete(self._scores, index)
+        self._recent_picks = np.delete(self._recent_picks, index)
+        self._trends.table = np.delete(self._trends.table, index, axis=0)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "scores": self._scores.tolist(),
+            "recent_picks": self._recent_picks.tolist(),
+            "trends": self._trends.table.tolist(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if state:  # Empty when the run so far used another policy.
+            self._scores = np.array(state["scores"])
+            self._recent_picks = np.array(state["recent_picks"])
+            self._trends.table = np.array(state["trends"])
