@@ -1,0 +1,166 @@
+"""Threads that fill a bounded queue, and keep the source's order."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+END = object()
+
+
+class Producers:
+    """One pass over a source. The threads hold no reference to their Feeder, so it can be freed.
+
+    Args:
+        fetch: Returns the next item, or raises StopIteration.
+        transform: Applied to each item, in parallel.
+        in_turn: Whether threads call `fetch` one at a time, which gives the items an order.
+    """
+
+    def __init__(
+        self,
+        fetch: Callable[[], Any],
+        transform: Callable[[Any], Any] | None,
+        *,
+        in_turn: bool,
+        threads: int,
+        capacity: int,
+    ) -> None:
+        self._fetch = fetch
+        self._transform = transform
+        self._turn = threading.Lock() if in_turn else None
+        lock = threading.RLock()  # The garbage collector may call stop() while it is held.
+        self._has_room = threading.Condition(lock)
+        self._has_item = threading.Condition(lock)
+        self._room = capacity
+        self._ready: dict[int, Any] = {}
+        self._tickets = 0
+        self._running = threads
+        self._source_ended = False
+        self._error: BaseException | None = None
+        self._error_was_raised = False
+        self.taken = 0
+        self.stopped = False
+        self.finished = False
+        self._threads = [
+            threading.Thread(target=self._run, name=f"feeder-{number}", daemon=True)
+            for number in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def queued(self) -> int:
+        return len(self._ready)
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    @property
+    def alive(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
+
+    def get(self) -> Any:
+        """Returns the next item, or END. Raises a thread's error, after the items before it."""
+        with self._has_item:
+            while not self.stopped:
+                if self.taken in self._ready:
+                    self.taken += 1
+                    self._room += 1
+                    self._has_room.notify()
+                    return self._ready.pop(self.taken - 1)
+                if self._error or not self._running:
+                    break
+                self._has_item.wait()
+            if self._error:
+                self._error_was_raised = True
+                raise self._error
+            self.finished = not self.stopped
+            return END
+
+    def stop(self) -> None:
+        with self._has_item:
+            self.stopped = True
+            self._wake_everyone()
+
+    def join(self, deadline: float | None) -> list[str]:
+        """Waits for the threads, and returns where each one that is still running is."""
+        others = [t for t in self._threads if t is not threading.current_thread()]
+        for thread in others:
+            thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
+        frames = sys._current_frames()
+        stuck = []
+        for thread in others:
+            if thread.is_alive() and thread.ident in frames:
+                stack = traceback.extract_stack(frames[thread.ident])
+                theirs = [f for f in stack if f.filename not in (__file__, threading.__file__)]
+                places = [f"{f.name} ({f.filename}:{f.lineno})" for f in theirs]
+                stuck.append(f"{thread.name} is in {' > '.join(places) or 'a wait for its turn'}")
+        return stuck
+
+    def raise_unseen_error(self) -> None:
+        if self._error and not self._error_was_raised:
+            self._error_was_raised = True
+            raise self._error
+
+    def _run(self) -> None:
+        try:
+            while self._reserve() and self._produce():
+                pass
+        except BaseException as error:
+            with self._has_item:
+                self._error = self._error or error
+        finally:
+            with self._has_item:
+                self._running -= 1
+                self._wake_everyone()
+
+    def _reserve(self) -> bool:
+        """Claims a place before an item is made, so that items in the making count too."""
+        with self._has_room:
+            while not (self.stopped or self._error or self._source_ended):
+                if self._room:
+                    self._room -= 1
+                    return True
+                self._has_room.wait()
+            return False
+
+    def _produce(self) -> bool:
+        try:
+            ticket, item = self._next_item()
+        except StopIteration:
+            with self._has_room:
+                self._room += 1
+            return False
+        if self._transform:
+            try:
+                item = self._transform(item)
+            except StopIteration as error:
+                raise RuntimeError("map_fn raised StopIteration; only a source may.") from error
+        with self._has_item:
+            if ticket is None:
+                ticket, self._tickets = self._tickets, self._tickets + 1
+            self._ready[ticket] = item
+            self._has_item.notify_all()
+        return True
+
+    def _next_item(self) -> tuple[int | None, Any]:
+        if self._turn is None:
+            return None, self._fetch()
+        with self._turn:
+            if self.stopped or self._source_ended:
+                raise StopIteration
+            try:
+                item = self._fetch()
+            except BaseException:
+                self._source_ended = True
+                raise
+            self._tickets += 1
+            return self._tickets - 1, item
+
+    def _wake_everyone(self) -> None:
+        self._has_room.notify_all()
+        self._has_item.notify_all()
