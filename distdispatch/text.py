@@ -23,3 +23,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {' or '.join(map(repr, nearest))}?"
     return f"Choose from {listing(candidates)}." if candidates else "There is none to choose from."
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Adds a line to an error's traceback, and leaves its type and message as they are."""
+    vars(error).setdefault("__notes__", []).append(note)

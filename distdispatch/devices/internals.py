@@ -4,9 +4,225 @@ Each function says why no public call does the job, and tests/devices/test_inter
 upstream changes.
 """
 
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import converter
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.framework import kernels
+from tensorflow.python.ops import control_flow_util
+
+# TensorFlow
 
 
 def has_kernel(op: str) -> bool:
     """Whether this build can run `op`. Builds without NCCL still export its Python wrappers."""
     return bool(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def flat_caller(function: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
+    """Calls a concrete function on flat tensors. The public call costs as much as a small step."""
+    call, captures = function.inference_fn.call_flat, function.captured_inputs
+    return lambda tensors: call(*tensors, *captures) or ()
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Converts Python control flow on tensors. The public ways change the type of exceptions."""
+    options = converter.ConversionOptions(recursive=True, optional_features=None)
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        status = tf.__internal__.autograph.control_status_ctx()
+        with type(status)(type(status.status).ENABLED):
+            return autograph.converted_call(function, args, kwargs, options=options)
+
+    return converted
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether a `tf.function` was made with `jit_compile=True`, which has no public getter."""
+    return bool(function._jit_compile)
+
+
+def tape_is_recording() -> bool:
+    """Whether a gradient tape is open on this thread."""
+    return bool(tf.__internal__.record.could_possibly_record())
+
+
+def inside_xla() -> bool:
+    """Whether the graph being traced will be compiled."""
+    graph = tf.compat.v1.get_default_graph()
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def flat_reader(iterator: Any) -> Callable[[], Sequence[tf.Tensor]]:
+    """Reads a tf.data iterator without rebuilding each batch's nest, which `next` spends most on."""
+    return functools.partial(
+        tf.raw_ops.IteratorGetNext,
+        iterator=iterator._iterator_resource,
+        output_types=iterator._flat_output_types,
+        output_shapes=iterator._flat_output_shapes,
+    )
+
+
+def save_position(iterator: Any) -> bytes:
+    """Returns a tf.data iterator's state. The public way writes files, one set per iterator."""
+    state = tf.raw_ops.SerializeIterator(
+        resource_handle=iterator._iterator_resource,
+        external_state_policy=tf.data.experimental.ExternalStatePolicy.FAIL.value,
+    )
+    return bytes(tf.io.serialize_tensor(state).numpy())
+
+
+def restore_position(iterator: Any, state: bytes) -> None:
+    tf.raw_ops.DeserializeIterator(
+        resource_handle=iterator._iterator_resource,
+        serialized=tf.io.parse_tensor(state, tf.variant),
+    )
+
+
+def dataset_traits(dataset: Any) -> tuple[set[str], bool]:
+    """Returns the stateful ops in a dataset's functions, and whether a stage is random by itself.
+
+    The public way is to serialise the dataset, which copies all of its arrays.
+    """
+    ops, unseeded, stages = set(), False, [dataset]
+    while stages:
+        stage = stages.pop()
+        stages += stage._inputs()
+        for wrapper in stage._functions():
+            graph = wrapper.function.graph.as_graph_def()
+            nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+            ops |= {node.op for node in nodes}
+        if hasattr(stage, "_seed2"):
+            unseeded |= not (int(stage._seed) or int(stage._seed2))
+        unseeded |= getattr(stage, "_deterministic", None) == "false"
+    return ops, unseeded or dataset.options().deterministic is False
+
+
+# Keras
+
+
+@contextlib.contextmanager
+def _replaced(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Sets attributes for a while, unseen by Keras's attribute tracking."""
+    missing, before = object(), []
+    try:
+        for owner, name, value in changes:
+            before.append((vars(owner), name, vars(owner).get(name, missing)))
+            vars(owner)[name] = value
+        yield
+    finally:
+        for attributes, name, value in reversed(before):
+            if value is missing:
+                del attributes[name]
+            else:
+                attributes[name] = value
+
+
+def stored_in(pairs: Iterable[tuple[Any, tf.Variable]]) -> contextlib.AbstractContextManager[None]:
+    """Makes Keras variables read and write other TensorFlow variables, for one trace."""
+    return _replaced((variable, "_value", storage) for variable, storage in pairs)
+
+
+def outside_strategy(optimizers: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+    """Makes optimizers act as on one device, for one trace. Keras fixes the strategy at birth."""
+    default = tf.distribute.get_strategy()
+    return _replaced((optimizer, "_distribution_strategy", default) for optimizer in optimizers)
+
+
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    """The optimizers that a wrapper, such as loss scaling, hands its work to."""
+    single = getattr(optimizer, "inner_optimizer", None)
+    return [single] if single is not None else list(getattr(optimizer, "_inner_optimizers", ()))
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    """The variables that an optimizer was built with."""
+    return list(optimizer._trainable_variables)
+
+
+def forward(model: Any, x: Any, training: bool) -> Any:
+    """Calls a model as `train_step` does: `call` need not take `training`."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def loss_with_parts(model: Any, *arguments: Any, training: bool) -> tuple[Any, dict[str, Any]]:
+    """Returns `compute_loss`, and each output's loss.
+
+    Keras would add the latter to trackers that weigh all shards alike, whatever their size.
+    """
+    parts = {}
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+
+    def recorder(name: str) -> Callable[..., None]:
+        return lambda value, sample_weight=None: parts.update({name: value / replicas})
+
+    with _replaced((t, "update_state", recorder(t.name)) for t in _loss_trackers(model)[1:]):
+        return model._compute_loss(*arguments, training=training), parts
+
+
+def metrics_besides_losses(model: Any) -> list[Any]:
+    """`model.metrics` without the trackers that Keras adds for the losses."""
+    trackers = set(map(id, _loss_trackers(model)))
+    return [metric for metric in model.metrics if id(metric) not in trackers]
+
+
+def _loss_trackers(model: Any) -> list[Any]:
+    compiled = model._compile_loss
+    return [model._loss_tracker, *(compiled.metrics if compiled is not None else ())]
+
+
+@contextlib.contextmanager
+def global_seeds_from(generator: Any) -> Iterator[None]:
+    """Makes `keras.random` calls without a seed use `generator`. Keras keeps one per thread."""
+    from keras.src.backend.common import global_state
+
+    before = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute("global_seed_generator", generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("global_seed_generator", before)
+
+
+_reduction_hook = threading.local()
+
+
+@contextlib.contextmanager
+def loss_reductions_through(hook: Callable[..., Any]) -> Iterator[None]:
+    """Passes each Keras loss on this thread through `hook(loss, values, weight, mask, reduction)`.
+
+    `compute_loss` returns one scalar, whose terms each need their own share of the global batch.
+    """
+    _install_reduction_hook()
+    before = getattr(_reduction_hook, "current", None)
+    _reduction_hook.current = hook
+    try:
+        yield
+    finally:
+        _reduction_hook.current = before
+
+
+@functools.cache
+def _install_reduction_hook() -> None:
+    from keras.src.losses import loss as module
+
+    original = module.reduce_weighted_values
+
+    @functools.wraps(original)
+    def reduce(
+        values: Any,
+        sample_weight: Any = None,
+        mask: Any = None,
+        reduction: Any = "sum_over_batch_size",
+        **options: Any,
+    ) -> Any:
+        loss = original(values, sample_weight, mask, reduction, **options)
+        hook = getattr(_reduction_hook, "current", None)
+        return hook(loss, values, sample_weight, mask, reduction) if hook else loss
+
+    module.reduce_weighted_values = reduce

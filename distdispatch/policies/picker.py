@@ -84,7 +84,12 @@ class Picker:
 
     def description(self) -> dict[str, Any]:
         """What two processes must share to make the same picks."""
-        return {"seed": self.seed, "weights": self.weights, "policy": self.policy._description()}
+        return {
+            "seed": self.seed,
+            "entries": self.names,
+            "weights": self.weights,
+            "policy": self.policy._description(),
+        }
 
     def state(self) -> dict[str, Any]:
         return {

@@ -1,1 +1,5 @@
-"""The multi-device test harness."""
+"""The multi-device test harness. TensorFlow is loaded only by the calls that need it."""
+
+from distdispatch.testing.assertions import assert_frequencies, assert_replicas_equal
+
+__all__ = ["assert_frequencies", "assert_replicas_equal"]

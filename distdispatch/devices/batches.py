@@ -1,0 +1,94 @@
+"""Batches as nests of tensors, and how one is cut along axis 0."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+
+
+def as_tensors(batch: Any, subject: str) -> Any:
+    """Returns `batch` with tensors as leaves, having checked that they have equally many rows."""
+    leaves = tf.nest.flatten(batch)
+    if not all(isinstance(leaf, TENSORS) for leaf in leaves):
+        leaves = [_as_tensor(leaf, subject) for leaf in leaves]
+        batch = tf.nest.pack_sequence_as(batch, leaves)
+    check_rows(leaves, subject)
+    return batch
+
+
+def check_rows(leaves: Any, subject: str) -> None:
+    """Raises unless these tensors or specs can be split together. `subject` names the batch."""
+    shapes = [leaf.shape for leaf in leaves if leaf is not None]
+    if any(shape.rank == 0 for shape in shapes):
+        problem = (
+            "holds a scalar, which cannot be split along axis 0. Batch the data, and pass arrays "
+            "rather than lists of numbers; a Dispatcher takes other values by keyword."
+        )
+    elif len({shape[0] for shape in shapes if shape.rank} - {None}) > 1:
+        problem = "has leading dimensions that disagree. Give every array one row per example."
+    else:
+        return
+    raise ValueError(f"{subject} {problem} Its shapes are {', '.join(map(str, shapes[:8]))}.")
+
+
+def count_rows(batch: Any) -> Any:
+    """Returns the batch size: an int where it is known, a tensor otherwise, None for no arrays."""
+    leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+    for leaf in leaves:
+        if leaf.shape.rank and leaf.shape[0] is not None:
+            return leaf.shape[0]
+    if not leaves:
+        return None
+    first = leaves[0]
+    return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
+
+
+def cut(batch: Any, sizes: Any, count: int) -> list[Any]:
+    """Returns `count` consecutive parts of `batch`, with `sizes` rows."""
+    if count == 1:
+        return [batch]
+    columns = [_cut_leaf(leaf, sizes, count) for leaf in tf.nest.flatten(batch)]
+    return [tf.nest.pack_sequence_as(batch, [c[i] for c in columns]) for i in range(count)]
+
+
+def with_shape(spec: tf.TypeSpec, shape: Any) -> tf.TypeSpec:
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def with_any_rows(spec: tf.TypeSpec) -> tf.TypeSpec:
+    return with_shape(spec, [None, *spec.shape[1:]]) if spec.shape.rank else spec
+
+
+def _as_tensor(leaf: Any, subject: str) -> Any:
+    if leaf is None or isinstance(leaf, TENSORS):
+        return leaf
+    if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
+        raise TypeError(f"{subject} is already distributed. Pass the global batch.")
+    try:
+        return tf.convert_to_tensor(leaf)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{subject} holds a {type(leaf).__name__}, which cannot become a tensor: {error}"
+        ) from None
+
+
+def _cut_leaf(leaf: Any, sizes: Any, count: int) -> list[Any]:
+    if leaf is None:
+        return [None] * count
+    if isinstance(leaf, tf.Tensor):
+        return list(tf.split(leaf, sizes.tolist() if isinstance(sizes, np.ndarray) else sizes, num=count))
+    starts = tf.cumsum(sizes, exclusive=True)
+    if isinstance(leaf, tf.RaggedTensor):
+        return [leaf[starts[i] : starts[i] + sizes[i]] for i in range(count)]
+    parts = []
+    for i in range(count):
+        rest = leaf.dense_shape[1:]
+        start = tf.concat([[tf.cast(starts[i], tf.int64)], tf.zeros_like(rest)], 0)
+        part = tf.sparse.slice(leaf, start, tf.concat([[tf.cast(sizes[i], tf.int64)], rest], 0))
+        part.set_shape([None, *leaf.shape[1:]])
+        parts.append(part)
+    return parts

@@ -1,0 +1,131 @@
+"""A strategy's replicas, addressed as a plain list."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from distdispatch.devices import batches
+from distdispatch.devices.scopes import is_default
+
+_Result = TypeVar("_Result")
+_collectives_in_turn = threading.RLock()
+_running = threading.local()
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """A batch, split. `parts` has this process's replicas only; `sizes` has all of them."""
+
+    parts: list[Any]
+    sizes: Any
+    rows: Any
+
+
+class Replicas:
+    """The replicas of a strategy. Lists hold a value for each replica in this process."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self.strategy = strategy
+        self.count: int = strategy.num_replicas_in_sync
+        self.ids: list[int] = []
+        self._slot = strategy.experimental_distribute_values_from_function(self._add_replica)
+        self.in_cluster = len(self.ids) < self.count
+        self.is_distributed = not is_default(strategy)
+        self.devices = list(strategy.extended.worker_devices) if self.is_distributed else [None]
+        on_cpus = all("CPU" in (device or "CPU") for device in self.devices)
+        self._adds_in_place = on_cpus and not self.in_cluster
+
+    @property
+    def is_chief(self) -> bool:
+        return self.ids[0] == 0
+
+    def split(self, batch: Any) -> Shards:
+        """Splits a global batch. The first replicas take the rows that are left over."""
+        rows = batches.count_rows(batch)
+        if rows is None:
+            return Shards([batch] * len(self.ids), np.ones(self.count, np.int32), self.count)
+        sizes = (rows + np.arange(self.count, dtype=np.int32)[::-1]) // self.count
+        parts = batches.cut(batch, sizes, self.count)
+        return Shards([parts[replica] for replica in self.ids], sizes, rows)
+
+    def split_local(self, batch: Any) -> Shards:
+        """Splits this worker's own batch, and asks the other workers for their sizes."""
+        local = len(self.ids)
+        rows = tf.convert_to_tensor(batches.count_rows(batch))
+        sizes = (rows + np.arange(local, dtype=np.int32)[::-1]) // local
+        everyone = self.gather([sizes[slot : slot + 1] for slot in range(local)])
+        return Shards(batches.cut(batch, sizes, local), everyone, tf.reduce_sum(everyone))
+
+    def run(self, function: Callable[[int], _Result]) -> list[_Result]:
+        """Calls `function(place in this process)` on each replica, through `strategy.run`."""
+        results: dict[int, _Result] = {}
+
+        def keep(slot: int) -> None:
+            results[slot] = function(slot)
+
+        _running.now = True
+        try:
+            self.strategy.run(tf.autograph.experimental.do_not_convert(keep), args=(self._slot,))
+        finally:
+            _running.now = False
+        return [results[slot] for slot in range(len(self.ids))]
+
+    def distribute(self, values: Sequence[Any]) -> Any:
+        """Returns TensorFlow's per-replica form of a list."""
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: values[context.replica_id_in_sync_group - self.ids[0]]
+        )
+
+    def gather(self, values: Sequence[Any]) -> Any:
+        """Joins every replica's tensor along axis 0."""
+        if self.in_cluster:
+            return self.strategy.gather(self.distribute(values), axis=0)
+        if isinstance(values[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(values))
+        return tf.concat(list(values), axis=0)
+
+    def total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Sums every replica's tensor."""
+        if self.in_cluster:
+            return self.strategy.reduce("SUM", self.distribute(values), axis=None)
+        return tf.add_n(list(values))
+
+    def all_sum(self, values: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
+        """Sums each replica's list of tensors, and returns the sums on each replica's device."""
+        if self.count == 1:
+            return [list(values[0])]
+        columns = list(zip(*values, strict=True))
+        if self._adds_in_place:
+            # Virtual CPUs share their memory, so the sum needs no collective and no copy.
+            with tf.device(self.devices[0]):
+                return [[tf.add_n(column) for column in columns]] * len(self.ids)
+        pairs = [(value, value) for value in map(self.distribute, columns)]
+        sums = self.strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
+        local = map(self.strategy.experimental_local_results, sums)
+        return [list(row) for row in zip(*local, strict=True)]
+
+    def one_thread_at_a_time(self) -> contextlib.AbstractContextManager[Any]:
+        """Guards a step: collectives that two threads launch can mix their values or deadlock."""
+        return contextlib.nullcontext() if self._adds_in_place else _collectives_in_turn
+
+    def component(self, variable: tf.Variable, slot: int) -> tf.Variable:
+        """Returns one replica's copy of a variable."""
+        return getattr(variable, "values", (variable,) * len(self.ids))[slot]
+
+    def _add_replica(self, context: tf.distribute.experimental.ValueContext) -> int:
+        self.ids.append(int(context.replica_id_in_sync_group))
+        return len(self.ids) - 1
+
+
+def _is_useful(record: logging.LogRecord) -> bool:
+    # Running a plain function eagerly is what the user asked for, so the advice does not apply.
+    return not (getattr(_running, "now", False) and "eagerly has significant" in str(record.msg))
+
+
+tf.get_logger().addFilter(_is_useful)

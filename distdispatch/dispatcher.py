@@ -1,0 +1,229 @@
+"""Picks one entry per step and calls it across all devices."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from distdispatch.devices import backend, batches, internals, scopes
+from distdispatch.devices.combining import COMBINES
+from distdispatch.devices.exchange import Exchange
+from distdispatch.devices.replicas import Replicas
+from distdispatch.engines import checked_engine, embedding
+from distdispatch.engines.branch import Branch
+from distdispatch.engines.py_function import PyFunctionEngine
+from distdispatch.engines.tracing import Trace, blame_entry
+from distdispatch.policies import Policy
+from distdispatch.policies.picker import Picker
+from distdispatch.registry import as_registry
+from distdispatch.settings import whole_number
+from distdispatch.text import suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One call. Inside a `tf.function` the fields are tensors, and it can be returned as it is."""
+
+    step: Any
+    index: Any
+    name: Any
+    value: Any
+
+    def __tf_flatten__(self) -> tuple[None, tuple[Any, ...]]:
+        return None, (self.step, self.index, self.name, self.value)
+
+    @classmethod
+    def __tf_unflatten__(cls, metadata: None, fields: tuple[Any, ...]) -> "Result":
+        return cls(*fields)
+
+
+class Dispatcher:
+    """Picks one entry per call, and runs it on every replica with a shard of the batch.
+
+    Args:
+        registry: A `Registry`, or `{name: target}` for equal weights.
+        strategy: `None` means the current scope, else the models' scope, else one device.
+        policy: From `dd.policies`; `None` picks by weight.
+        seed: With the step, decides the pick.
+        engine: "py_function" runs a plain function eagerly and traces the rest when first
+            picked. "graph" traces every entry at the first call.
+        jit_compile: Whether to compile every entry with XLA.
+        combine: "concat", "sum", "mean" (weighted by shard size) or "none".
+        output_signature: The specs of `value`, so that plain functions need not be traced when
+            the call is inside a `tf.function`.
+    """
+
+    def __init__(
+        self,
+        registry: Mapping[str, Any],
+        *,
+        strategy: tf.distribute.Strategy | None = None,
+        policy: Policy | None = None,
+        seed: int = 0,
+        engine: str = "py_function",
+        jit_compile: bool = False,
+        combine: str = "concat",
+        output_signature: Any = None,
+    ) -> None:
+        entries = as_registry(registry)
+        if combine not in COMBINES:
+            raise ValueError(f"There is no combine={combine!r}. {suggestion(combine, COMBINES)}")
+        specs = tf.nest.flatten(output_signature)
+        if not all(spec is None or isinstance(spec, tf.TypeSpec) for spec in specs):
+            raise TypeError(f"output_signature must hold tf.TensorSpecs; got {output_signature!r}.")
+        self._is_lazy = checked_engine(engine) == "py_function"
+        self._picker = Picker(entries, policy, seed)
+        self._replicas = Replicas(_strategy_for(entries, strategy))
+        self._engine = PyFunctionEngine(len(self._replicas.ids))
+        self._exchange = Exchange(self._replicas)
+        names = self._picker.names
+        self._branches = {
+            i: Branch(names[i], entries[names[i]], self._replicas, combine, jit_compile)
+            for i in self._picker.active
+        }
+        self._jit_compile = jit_compile
+        self._per_replica = combine == "none"
+        self._signature = output_signature
+        self._fully_traced: list[Trace] = []
+        self._lock = threading.Lock()
+        self._step = 0
+        self._counts = [0] * len(names)
+        with tf.init_scope():
+            self._anchor = tf.Variable(0.0, name="dispatch_anchor")
+            self._exchange.require_same(self._picker.description(), "Give all the same settings.")
+
+    @property
+    def step(self) -> int:
+        """The step of the next call. Assign to it to go on from somewhere else."""
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        with self._lock:
+            self._step = whole_number("step", step.numpy() if tf.is_tensor(step) else step)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How often each entry was called."""
+        return dict(zip(self._picker.names, self._counts, strict=True))
+
+    def __call__(self, /, *batch: Any, **shared: Any) -> Result:
+        """Splits the positional arguments along axis 0. Keyword arguments reach replicas whole."""
+        if not tf.executing_eagerly() and internals.inside_xla():
+            raise RuntimeError(
+                "A Dispatcher cannot run inside an XLA function, because it picks in Python. Give "
+                f"jit_compile=True to the Dispatcher instead. {embedding.ALTERNATIVES}"
+            )
+        if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+            return self._call_on_replica(batch, shared)
+        if internals.tape_is_recording():
+            raise RuntimeError(embedding.TAPE_MESSAGE)
+        batch = batches.as_tensors(batch, "The batch")
+        if not tf.executing_eagerly():
+            return self._call_in_graph(batch, shared)
+        with self._replicas.one_thread_at_a_time():
+            if self._is_lazy:
+                return self._engine.call(lambda: self._pick_and_call(batch, shared))
+            self._trace_all(batch, _with_tensors(shared))
+            return self._pick_and_call(batch, shared)
+
+    def _pick(self) -> tuple[int, int]:
+        with self._lock:
+            step = self._step
+            index = self._picker.pick(step)
+            self._step += 1
+            self._counts[index] += 1
+        return step, index
+
+    def _pick_and_call(self, batch: Any, shared: dict[str, Any]) -> Result:
+        step, index = self._pick()
+        branch = self._branches[index]
+        if self._replicas.in_cluster:
+            self._exchange.require_same({"step": step, "pick": branch.name}, "Keep them in step.")
+        try:
+            if branch.is_plain and self._is_lazy:
+                value = branch.across_replicas(batch, shared)
+            else:
+                value = branch.traces(batch, _with_tensors(shared))
+        except Exception as error:
+            self._exchange.blame_peers(error)
+            blame_entry(error, branch.name, self._jit_compile)
+            raise
+        return Result(step, index, branch.name, self._finished(value))
+
+    def _trace_all(self, batch: Any, shared: dict[str, Any]) -> None:
+        if any(trace.accepts((batch, shared)) for trace in self._fully_traced):
+            return
+        for branch in self._branches.values():
+            try:
+                trace = branch.traces.find(batch, shared)
+            except Exception as error:
+                blame_entry(error, branch.name, self._jit_compile)
+                raise
+        self._fully_traced.append(trace)
+
+    def _pick_in_graph(self) -> tuple[tf.Tensor, tf.Tensor]:
+        def pick() -> tuple[np.int64, np.int32]:
+            step, index = self._pick()
+            return np.int64(step), np.int32(index)
+
+        step, index = tf.py_function(pick, [], [tf.int64, tf.int32])
+        return tf.ensure_shape(step, []), tf.ensure_shape(index, [])
+
+    def _call_in_graph(self, batch: Any, shared: dict[str, Any]) -> Result:
+        signature = self._signature
+        if self._per_replica and signature is not None:
+            signature = (signature,) * len(self._replicas.ids)
+        step, index = self._pick_in_graph()
+        call = embedding.EmbeddedCall(Branch.across_replicas, signature, self._is_lazy)
+        value = call.build(index, self._branches, (batch, shared))
+        value = embedding.without_gradient(value, self._anchor, (batch, shared))
+        return Result(step, index, tf.gather(self._picker.names, index), self._finished(value))
+
+    def _call_on_replica(self, batch: Any, shared: dict[str, Any]) -> Result:
+        context = tf.distribute.get_replica_context()
+        if tf.executing_eagerly():
+            step, index = context.merge_call(lambda _: self._pick())
+            branch = self._branches[index]
+            return Result(step, index, branch.name, branch.on_this_replica(batch, shared))
+        # Under a tape even plain functions are traced, so that the gradients are right.
+        eagerly = self._is_lazy and not internals.tape_is_recording()
+        call = embedding.EmbeddedCall(Branch.on_this_replica, self._signature, eagerly)
+        try:
+            step, index = context.merge_call(lambda _: self._pick_in_graph())
+            value = call.build(index, self._branches, (batch, shared))
+        except RuntimeError as error:
+            if "merge_call" not in str(error):
+                raise
+            raise RuntimeError(
+                "Inside strategy.run, replicas cannot meet within control flow or a nested "
+                "tf.function, so they can neither agree on a pick there nor reduce inside an "
+                f"entry. Call the Dispatcher outside strategy.run. {embedding.ALTERNATIVES}"
+            ) from error
+        return Result(step, index, tf.gather(self._picker.names, index), value)
+
+    def _finished(self, value: Any) -> Any:
+        return self._replicas.distribute(value) if self._per_replica else value
+
+
+def _strategy_for(entries: Mapping[str, Any], strategy: Any) -> tf.distribute.Strategy:
+    owned = {}
+    for name, target in entries.items():
+        backend.refuse_keras_2(target, f"Entry {name!r}")
+        if not callable(target):
+            raise TypeError(f"Entry {name!r} is an Objective, which only a Trainer can run.")
+        owned[name] = scopes.variables_of(target)
+    strategy = scopes.choose_strategy(strategy, (v for vs in owned.values() for v in vs))
+    for name, variables in owned.items():
+        scopes.require_in_scope(strategy, variables, f"Entry {name!r}")
+    return strategy
+
+
+def _with_tensors(shared: dict[str, Any]) -> dict[str, Any]:
+    """Arrays become inputs of a trace; every other value is a constant in it."""
+    return shared and tf.nest.map_structure(
+        lambda x: tf.convert_to_tensor(x) if isinstance(x, (np.ndarray, np.generic)) else x, shared
+    )

@@ -1,0 +1,132 @@
+"""The default engine: a `tf.function` whose `tf.py_function` picks an entry and calls it."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from distdispatch.devices import internals, thread_pool
+
+_Result = TypeVar("_Result")
+
+
+class _Callers:
+    """Counts the pool threads that py_functions hold. If they held all, nothing could finish."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._count = 0
+
+    def try_enter(self, replicas: int) -> bool:
+        with self._lock:
+            # The first caller needs one other thread. Further ones leave the replicas theirs.
+            needed = max(replicas, 1) if self._count else 1
+            entered = self._count + 1 + needed <= thread_pool.size()
+            self._count += entered
+            return entered
+
+    def enter_for_good(self) -> None:
+        with self._lock:
+            self._count += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._count -= 1
+
+
+_callers = _Callers()
+
+
+class PyFunctionEngine:
+    """Runs Python jobs inside the graph, or straight from Python where that would deadlock."""
+
+    def __init__(self, replicas: int) -> None:
+        self._replicas = replicas
+        self._idle: list[_Carrier] = []
+
+    def call(self, job: Callable[[], _Result]) -> _Result:
+        """Runs `job` in one py_function call."""
+        result: _Result = self._carry(job, repeat=False)
+        return result
+
+    def repeat(self, job: Callable[[], bool]) -> None:
+        """Runs `job` in a graph loop, a py_function call each time, until it returns False."""
+        self._carry(job, repeat=True)
+
+    def _carry(self, job: Callable[[], Any], repeat: bool) -> Any:
+        if not _callers.try_enter(self._replicas):
+            while (result := job()) and repeat:
+                pass
+            return result
+        try:
+            carrier = self._idle.pop()
+        except IndexError:
+            carrier = _Carrier()
+        try:
+            return carrier.carry(job, repeat)
+        finally:
+            self._idle.append(carrier)
+            _callers.leave()
+
+
+class _Carrier:
+    """Takes one job at a time through the graph.
+
+    The job's result and exception go round it, since a py_function loses shapes and types.
+    """
+
+    def __init__(self) -> None:
+        state: dict[str, Any] = {}
+        answers = {True: tf.constant(True), False: tf.constant(False)}
+
+        def work() -> tf.Tensor:
+            try:
+                state["result"] = state["job"]()
+            except BaseException as error:
+                state["error"] = error
+                return answers[False]
+            return answers[state["result"] is True]
+
+        def step() -> tf.Tensor:
+            return tf.ensure_shape(tf.py_function(work, [], tf.bool), [])
+
+        def loop() -> None:
+            tf.while_loop(lambda more: more, lambda _: [step()], [True], parallel_iterations=1)
+
+        self._state = state
+        self._bodies = {False: step, True: loop}
+        self._graphs: dict[bool, Any] = {}
+
+    def carry(self, job: Callable[[], Any], repeat: bool) -> Any:
+        if repeat not in self._graphs:
+            function = tf.function(self._bodies[repeat], autograph=False).get_concrete_function()
+            self._graphs[repeat] = (function, internals.flat_caller(function))
+        self._state["job"] = job
+        try:
+            self._graphs[repeat][1]([])
+            if "error" in self._state:
+                raise self._state["error"]
+            return self._state["result"]
+        finally:
+            self._state.clear()
+
+
+def call_from_graph(
+    function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[tf.DType]
+) -> list[tf.Tensor]:
+    """A py_function for a user's own graph, which any number of threads may be running."""
+    outputs = _one_at_a_time().execute(
+        lambda: tf.py_function(function, list(inputs), list(dtypes)),
+        exclusive_resource_access=False,
+    )
+    return list(outputs) if dtypes else []
+
+
+@functools.cache
+def _one_at_a_time() -> tf.CriticalSection:
+    """Those who wait for this lock hold no pool thread, so one thread is enough for all."""
+    _callers.enter_for_good()
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.CriticalSection()

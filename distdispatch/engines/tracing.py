@@ -1,0 +1,145 @@
+"""Functions that are traced once for each kind of batch."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from distdispatch.devices import batches, internals
+from distdispatch.text import add_note
+
+# Tracing redirects Keras variables for a moment, so two traces must not overlap.
+tracing_lock = threading.RLock()
+
+
+class Trace:
+    """`function(*arguments)` as a graph. In `signature`, what is not a spec is a constant."""
+
+    def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...]) -> None:
+        self.signature = signature
+        self._leaves = tf.nest.flatten(signature)
+        self._output: Any = None
+
+        def flat_function(*tensors: Any) -> list[tf.Tensor]:
+            supply = iter(tensors)
+            leaves = [next(supply) if _is_spec(leaf) else leaf for leaf in self._leaves]
+            self._output = function(*tf.nest.pack_sequence_as(signature, leaves))
+            return _tensors(self._output)
+
+        with tracing_lock:
+            traced = tf.function(flat_function, autograph=False)
+            self.concrete = traced.get_concrete_function(*filter(_is_spec, self._leaves))
+        self.run_flat = internals.flat_caller(self.concrete)
+        self._output_leaves = tf.nest.flatten(self._output, expand_composites=True)
+
+    @property
+    def output_specs(self) -> Any:
+        return specs_of(self._output)
+
+    def __call__(self, *arguments: Any) -> Any:
+        outputs = self.run_flat(_tensors(arguments))
+        if isinstance(self._output, tf.Tensor):
+            return outputs[0]
+        supply = iter(outputs)
+        leaves = [None if leaf is None else next(supply) for leaf in self._output_leaves]
+        return tf.nest.pack_sequence_as(self._output, leaves, expand_composites=True)
+
+    def accepts(self, arguments: tuple[Any, ...], *, any_sizes: bool = False) -> bool:
+        try:
+            tf.nest.assert_same_structure(self.signature, arguments)
+        except (TypeError, ValueError):
+            return False
+        pairs = zip(self._leaves, tf.nest.flatten(arguments), strict=True)
+        return all(_fits(leaf, value, any_sizes) for leaf, value in pairs)
+
+
+class Traces:
+    """Traces `function(batch, *others)` on demand. A size that has varied once is left open."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._traces: list[Trace] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.find(*arguments)(*arguments)
+
+    def find(self, *arguments: Any) -> Trace:
+        """Returns the trace that takes these arguments."""
+        for trace in self._traces:
+            if trace.accepts(arguments):
+                return trace
+        with tracing_lock:
+            near = next((t for t in self._traces if t.accepts(arguments, any_sizes=True)), None)
+            if near and near.accepts(arguments):
+                return near  # Another thread has just made it.
+            batch, *others = specs_of(arguments)
+            signature = (_map_specs(batches.with_any_rows, batch), *others)
+            if near:
+                signature = tf.nest.map_structure(_widened, signature, near.signature)
+            trace = Trace(self._function, signature)
+            self._traces = [trace, *(t for t in self._traces if t is not near)]
+            return trace
+
+
+def specs_of(nest: Any) -> Any:
+    """Returns `nest` with a spec in place of each tensor."""
+    return tf.nest.map_structure(
+        lambda x: tf.type_spec_from_value(x) if isinstance(x, batches.TENSORS) else x, nest
+    )
+
+
+def blame_entry(error: BaseException, name: str, jit_compile: bool) -> None:
+    """Names the entry on its exception. Raises a plainer one where XLA is at fault."""
+    text = error.message if isinstance(error, tf.errors.OpError) else ""
+    if jit_compile and any(sign in text for sign in _XLA_SIGNS):
+        reason = next(line for line in text.splitlines() if any(s in line for s in _XLA_SIGNS))
+        raise xla_error(name, reason.strip()[:400]) from error
+    add_note(error, f"Raised in entry {name!r}.")
+
+
+def xla_error(name: str, reason: str) -> ValueError:
+    return ValueError(
+        f"XLA cannot compile entry {name!r}. Use jit_compile=False, or replace what it cannot "
+        f"handle: {reason}"
+    )
+
+
+_XLA_SIGNS = ("XLA_CPU_JIT", "XLA_GPU_JIT", "XLA compilation", "tf2xla", "XLA can't", "XLA has")
+
+
+def _is_spec(leaf: Any) -> bool:
+    return isinstance(leaf, tf.TypeSpec)
+
+
+def _map_specs(function: Callable[[Any], Any], nest: Any) -> Any:
+    return tf.nest.map_structure(lambda leaf: function(leaf) if _is_spec(leaf) else leaf, nest)
+
+
+def _tensors(nest: Any) -> list[tf.Tensor]:
+    tensors: list[tf.Tensor] = []
+    for leaf in tf.nest.flatten(nest):
+        if isinstance(leaf, tf.Tensor):
+            tensors.append(leaf)
+        elif isinstance(leaf, batches.TENSORS):
+            tensors += tf.nest.flatten(leaf, expand_composites=True)
+    return tensors
+
+
+def _fits(leaf: Any, value: Any, any_sizes: bool) -> bool:
+    if not _is_spec(leaf):
+        plain = isinstance(leaf, (str, bytes, int, float)) and type(leaf) is type(value)
+        return bool(leaf is value or (plain and leaf == value))
+    if not isinstance(value, leaf.value_type) or value.dtype != leaf.dtype:
+        return False
+    wanted: Sequence[int | None] = leaf.shape.as_list()
+    found = value.shape.as_list()
+    return len(wanted) == len(found) and (
+        any_sizes or all(size in (None, other) for size, other in zip(wanted, found, strict=True))
+    )
+
+
+def _widened(new: Any, old: Any) -> Any:
+    if not _is_spec(new):
+        return new
+    return batches.with_shape(new, new.shape.most_specific_compatible_shape(old.shape))
