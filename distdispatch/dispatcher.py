@@ -203,6 +203,8 @@ class Dispatcher:
                 "tf.function, so they can neither agree on a pick there nor reduce inside an "
                 f"entry. Call the Dispatcher outside strategy.run. {embedding.ALTERNATIVES}"
             ) from error
+        if eagerly and any(branch.is_plain for branch in self._branches.values()):
+            value = embedding.without_gradient(value, self._anchor, (batch, shared))
         return Result(step, index, tf.gather(self._picker.names, index), value)
 
     def _finished(self, value: Any) -> Any:

@@ -30,7 +30,9 @@ class Registry(Mapping[str, Any]):
         self._weights[name] = checked
 
     @overload
-    def register(self, target: _Target, *, name: str | None = ..., weight: float = ...) -> _Target: ...
+    def register(
+        self, target: _Target, *, name: str | None = ..., weight: float = ...
+    ) -> _Target: ...
 
     @overload
     def register(

@@ -28,9 +28,10 @@ def scalers():
 
 def on_replicas(strategy, dispatch):
     def call(x):
-        result = strategy.run(dispatch, args=(x,))
-        dd.testing.assert_replicas_equal(result.name) if tf.executing_eagerly() else None
-        return strategy.experimental_local_results(result)[-1]
+        first, *others = strategy.experimental_local_results(strategy.run(dispatch, args=(x,)))
+        for other in others:
+            tf.debugging.assert_equal(other.value, first.value)
+        return first
 
     return call
 
@@ -60,7 +61,11 @@ def test_picks_equal_the_plan_however_it_is_called(dd_strategy, dd_engine, calle
 
 def test_every_device_computes_its_own_shard(dd_strategy, dd_engine):
     with dd_strategy.scope():
-        tally = tf.Variable(0.0, synchronization="ON_READ", aggregation=tf.VariableAggregation.SUM)
+        tally = tf.Variable(
+            0.0,
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.SUM,
+        )
     entries = {"add": lambda x: tally.assign_add(tf.reduce_sum(x))}
     dd.Dispatcher(entries, strategy=dd_strategy, engine=dd_engine, combine="sum")(X)
     count = dd_strategy.num_replicas_in_sync

@@ -53,14 +53,25 @@ def cut(batch: Any, sizes: Any, count: int) -> list[Any]:
     return [tf.nest.pack_sequence_as(batch, [c[i] for c in columns]) for i in range(count)]
 
 
+def without_rows(batch: Any) -> Any:
+    """Returns an empty batch of the same kind."""
+    return cut(batch, np.array([0, count_rows(batch) or 0]), 2)[0]
+
+
 def with_shape(spec: tf.TypeSpec, shape: Any) -> tf.TypeSpec:
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)
 
 
-def with_any_rows(spec: tf.TypeSpec) -> tf.TypeSpec:
-    return with_shape(spec, [None, *spec.shape[1:]]) if spec.shape.rank else spec
+def with_any_rows(specs: Any) -> Any:
+    """Returns a nest of specs with the batch size left open."""
+
+    def opened(spec: Any) -> Any:
+        has_rows = isinstance(spec, tf.TypeSpec) and spec.shape.rank
+        return with_shape(spec, [None, *spec.shape[1:]]) if has_rows else spec
+
+    return tf.nest.map_structure(opened, specs)
 
 
 def _as_tensor(leaf: Any, subject: str) -> Any:
@@ -80,7 +91,9 @@ def _cut_leaf(leaf: Any, sizes: Any, count: int) -> list[Any]:
     if leaf is None:
         return [None] * count
     if isinstance(leaf, tf.Tensor):
-        return list(tf.split(leaf, sizes.tolist() if isinstance(sizes, np.ndarray) else sizes, num=count))
+        return list(
+            tf.split(leaf, sizes.tolist() if isinstance(sizes, np.ndarray) else sizes, num=count)
+        )
     starts = tf.cumsum(sizes, exclusive=True)
     if isinstance(leaf, tf.RaggedTensor):
         return [leaf[starts[i] : starts[i] + sizes[i]] for i in range(count)]

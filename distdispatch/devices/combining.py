@@ -23,7 +23,7 @@ def combine_outputs(
             f"Entry {name!r} returned different structures on different replicas. Return the "
             "same nest on each."
         ) from None
-    outputs = [tf.nest.map_structure(lambda x: _as_tensor(x, name), output) for output in outputs]
+    outputs = [as_outputs(output, name) for output in outputs]
     if how == "none":
         return tuple(outputs)
 
@@ -34,6 +34,11 @@ def combine_outputs(
         return replicas.gather(values) if how == "concat" else _add(values, how, shards, replicas)
 
     return tf.nest.map_structure(join, *outputs)
+
+
+def as_outputs(output: Any, name: str) -> Any:
+    """Returns what an entry returned, with tensors as leaves."""
+    return tf.nest.map_structure(lambda leaf: _as_tensor(leaf, name), output)
 
 
 def _as_tensor(value: Any, name: str) -> Any:
@@ -62,7 +67,9 @@ def _check(values: tuple[Any, ...], how: str, name: str) -> None:
         )
     axes = slice(1 if how == "concat" else 0, None)
     for other in values[1:]:
-        if other.dtype != first.dtype or not other.shape[axes].is_compatible_with(first.shape[axes]):
+        if other.dtype != first.dtype or not other.shape[axes].is_compatible_with(
+            first.shape[axes]
+        ):
             raise ValueError(
                 f"Entry {name!r} returned {first.dtype.name} {first.shape} on one replica and "
                 f'{other.dtype.name} {other.shape} on another, which combine="{how}" cannot join. '

@@ -22,19 +22,19 @@ class Exchange:
     """Every worker must make the same calls in the same order. On one machine they cost nothing."""
 
     def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
+        self.replicas = replicas
         self._gather = tf.function(
             self._gather_words, input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False
         )
 
     def share(self, message: Any) -> list[Any]:
         """Returns each worker's JSON message, the chief's first."""
-        if not self._replicas.in_cluster:
+        if not self.replicas.in_cluster:
             return [message]
         text = json.dumps(message).encode() + b"\n"
         words = np.frombuffer(text + b" " * (-len(text) % 4), np.int32)
         try:
-            with self._replicas.one_thread_at_a_time():
+            with self.replicas.one_thread_at_a_time():
                 everyone = self._gather(words).numpy().tobytes()
         except tf.errors.OpError as error:
             self.blame_peers(error)
@@ -54,9 +54,20 @@ class Exchange:
         if differences:
             raise ValueError(f"The workers differ in {'; '.join(differences[:5])}. {remedy}")
 
+    def require_same_batches(self, fingerprints: Mapping[str, int]) -> None:
+        """Raises on every worker unless all have the same `{source's label: fingerprint}`."""
+        chief, *others = self.share(fingerprints)
+        for worker, other in enumerate(others, 1):
+            if differing := [label for label in chief if other.get(label) != chief[label]]:
+                raise ValueError(
+                    f"{differing[0]} gives worker {worker} other batches than the chief. Seed its "
+                    "shuffles, or make it a function of tf.distribute.InputContext that returns "
+                    "one worker's shard."
+                )
+
     def blame_peers(self, error: BaseException) -> None:
         """Raises ConnectionError if `error` is a failed collective, which means a lost worker."""
-        if not (self._replicas.in_cluster and isinstance(error, tf.errors.OpError)):
+        if not (self.replicas.in_cluster and isinstance(error, tf.errors.OpError)):
             return
         if isinstance(error, _PEER_ERRORS) or "Collective ops is aborted" in error.message:
             late = isinstance(error, tf.errors.DeadlineExceededError)
@@ -67,8 +78,8 @@ class Exchange:
             ) from error
 
     def _gather_words(self, words: tf.Tensor) -> tf.Tensor:
-        rest = [words[:0]] * (len(self._replicas.ids) - 1)
-        return self._replicas.gather([words, *rest])
+        rest = [words[:0]] * (len(self.replicas.ids) - 1)
+        return self.replicas.gather([words, *rest])
 
 
 def fingerprint(batch: Any) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import converter
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import record
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import control_flow_util
 
@@ -22,6 +23,12 @@ from tensorflow.python.ops import control_flow_util
 def has_kernel(op: str) -> bool:
     """Whether this build can run `op`. Builds without NCCL still export its Python wrappers."""
     return bool(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def reduces_on_one_device(strategy: Any) -> bool:
+    """Whether a strategy sums without collectives. It has no getter for its cross-device ops."""
+    ops = getattr(strategy.extended, "_cross_device_ops", None)
+    return isinstance(ops, tf.distribute.ReductionToOneDevice)
 
 
 def flat_caller(function: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
@@ -49,7 +56,7 @@ def is_compiled(function: Any) -> bool:
 
 def tape_is_recording() -> bool:
     """Whether a gradient tape is open on this thread."""
-    return bool(tf.__internal__.record.could_possibly_record())
+    return bool(record.could_possibly_record())
 
 
 def inside_xla() -> bool:
@@ -145,6 +152,16 @@ def optimized_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
+def sublayers(layer: Any) -> list[Any]:
+    """The layers directly inside a layer. Only models list theirs in public."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """A layer's weights without those of its sublayers, in the order that Keras stores them."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def forward(model: Any, x: Any, training: bool) -> Any:
     """Calls a model as `train_step` does: `call` need not take `training`."""
     return model(x, training=training) if model._call_has_training_arg else model(x)
@@ -193,7 +210,7 @@ _reduction_hook = threading.local()
 
 
 @contextlib.contextmanager
-def loss_reductions_through(hook: Callable[..., Any]) -> Iterator[None]:
+def loss_reductions_through(hook: Callable[..., Any] | None) -> Iterator[None]:
     """Passes each Keras loss on this thread through `hook(loss, values, weight, mask, reduction)`.
 
     `compute_loss` returns one scalar, whose terms each need their own share of the global batch.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import batches
+from distdispatch.devices import batches, internals
 from distdispatch.devices.scopes import is_default
 
 _Result = TypeVar("_Result")
@@ -40,10 +40,12 @@ class Replicas:
         self.devices = list(strategy.extended.worker_devices) if self.is_distributed else [None]
         on_cpus = all("CPU" in (device or "CPU") for device in self.devices)
         self._adds_in_place = on_cpus and not self.in_cluster
+        self._uses_collectives = self.count > 1 and not internals.reduces_on_one_device(strategy)
 
     @property
-    def is_chief(self) -> bool:
-        return self.ids[0] == 0
+    def place(self) -> tuple[int, int]:
+        """This worker's number, which is 0 for the chief, and the number of workers."""
+        return self.ids[0] // len(self.ids), self.count // len(self.ids)
 
     def split(self, batch: Any) -> Shards:
         """Splits a global batch. The first replicas take the rows that are left over."""
@@ -54,13 +56,10 @@ class Replicas:
         parts = batches.cut(batch, sizes, self.count)
         return Shards([parts[replica] for replica in self.ids], sizes, rows)
 
-    def split_local(self, batch: Any) -> Shards:
-        """Splits this worker's own batch, and asks the other workers for their sizes."""
-        local = len(self.ids)
-        rows = tf.convert_to_tensor(batches.count_rows(batch))
-        sizes = (rows + np.arange(local, dtype=np.int32)[::-1]) // local
-        everyone = self.gather([sizes[slot : slot + 1] for slot in range(local)])
-        return Shards(batches.cut(batch, sizes, local), everyone, tf.reduce_sum(everyone))
+    def adopt(self, parts: Sequence[Any]) -> Shards:
+        """Takes a batch for each local replica, and asks the other workers for their sizes."""
+        sizes = self.gather([tf.stack([batches.count_rows(part)]) for part in parts])
+        return Shards(list(parts), sizes, tf.reduce_sum(sizes))
 
     def run(self, function: Callable[[int], _Result]) -> list[_Result]:
         """Calls `function(place in this process)` on each replica, through `strategy.run`."""
@@ -112,7 +111,7 @@ class Replicas:
 
     def one_thread_at_a_time(self) -> contextlib.AbstractContextManager[Any]:
         """Guards a step: collectives that two threads launch can mix their values or deadlock."""
-        return contextlib.nullcontext() if self._adds_in_place else _collectives_in_turn
+        return _collectives_in_turn if self._uses_collectives else contextlib.nullcontext()
 
     def component(self, variable: tf.Variable, slot: int) -> tf.Variable:
         """Returns one replica's copy of a variable."""

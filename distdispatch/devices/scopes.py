@@ -33,7 +33,10 @@ def choose_strategy(strategy: Any, variables: Iterable[Any]) -> tf.distribute.St
         owners = (getattr(storage(v), "distribute_strategy", None) for v in variables)
         current = tf.distribute.get_strategy()
         strategy = current if tf.distribute.has_strategy() else next(filter(None, owners), current)
-    if not isinstance(strategy, _KINDS) and type(strategy).__name__ != "_DefaultDistributionStrategy":
+    if (
+        not isinstance(strategy, _KINDS)
+        and type(strategy).__name__ != "_DefaultDistributionStrategy"
+    ):
         raise TypeError(
             "strategy must be a MirroredStrategy, a MultiWorkerMirroredStrategy or a "
             f"OneDeviceStrategy, such as dd.mirrored_strategy(); got {strategy!r}."

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import internals, randomness
-from distdispatch.devices.combining import combine_outputs
+from distdispatch.devices import batches, internals, randomness
+from distdispatch.devices.combining import as_outputs, combine_outputs
 from distdispatch.devices.replicas import Replicas, Shards
 from distdispatch.devices.scopes import storage
 from distdispatch.engines.tracing import Traces
@@ -77,7 +76,7 @@ class Branch:
         outputs = self._replicas.run(call)
         filler = outputs[0]
         if any(empty) and self._combine == "concat":
-            filler = tf.nest.map_structure(lambda x: x[:0] if np.ndim(x) else x, filler)
+            filler = tf.nest.map_structure(_without_rows, as_outputs(filler, self.name))
         return [filler if skip else output for skip, output in zip(empty, outputs, strict=True)]
 
     def _traceable(self) -> Callable[..., Any]:
@@ -88,3 +87,7 @@ class Branch:
         if isinstance(target, _FUNCTION) and not internals.is_compiled(target):
             target = target if target.input_signature else target.python_function
         return internals.with_autograph(target)
+
+
+def _without_rows(leaf: Any) -> Any:
+    return batches.without_rows(leaf) if leaf is not None and leaf.shape.rank else leaf

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from distdispatch.devices import batches, thread_pool
+from distdispatch.devices.combining import as_outputs
 from distdispatch.engines import graph, py_function
 from distdispatch.engines.branch import Branch
 from distdispatch.engines.tracing import Trace, specs_of
@@ -94,9 +95,7 @@ class EmbeddedCall:
         return list(map(_with_static_shape, outputs, specs))
 
     def _checked(self, output: Any, name: str) -> list[Any]:
-        output = tf.nest.map_structure(
-            lambda x: x if x is None or isinstance(x, batches.TENSORS) else tf.identity(x), output
-        )
+        output = as_outputs(output, name)
         self._agree(specs_of(output), name)
         pairs = zip(tf.nest.flatten(output), tf.nest.flatten(self._specs), strict=True)
         return [_with_static_shape(value, spec) for value, spec in pairs if spec is not None]

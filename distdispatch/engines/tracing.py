@@ -73,13 +73,18 @@ class Traces:
             near = next((t for t in self._traces if t.accepts(arguments, any_sizes=True)), None)
             if near and near.accepts(arguments):
                 return near  # Another thread has just made it.
-            batch, *others = specs_of(arguments)
-            signature = (_map_specs(batches.with_any_rows, batch), *others)
+            signature = specs_of(arguments)
             if near:
                 signature = tf.nest.map_structure(_widened, signature, near.signature)
-            trace = Trace(self._function, signature)
-            self._traces = [trace, *(t for t in self._traces if t is not near)]
+            trace = self.add(*signature)
+            self._traces = [other for other in self._traces if other is not near]
             return trace
+
+    def add(self, batch: Any, *others: Any) -> Trace:
+        """Traces for these specs, and any batch size."""
+        trace = Trace(self._function, (batches.with_any_rows(batch), *others))
+        self._traces = [trace, *self._traces]
+        return trace
 
 
 def specs_of(nest: Any) -> Any:
@@ -110,10 +115,6 @@ _XLA_SIGNS = ("XLA_CPU_JIT", "XLA_GPU_JIT", "XLA compilation", "tf2xla", "XLA ca
 
 def _is_spec(leaf: Any) -> bool:
     return isinstance(leaf, tf.TypeSpec)
-
-
-def _map_specs(function: Callable[[Any], Any], nest: Any) -> Any:
-    return tf.nest.map_structure(lambda leaf: function(leaf) if _is_spec(leaf) else leaf, nest)
 
 
 def _tensors(nest: Any) -> list[tf.Tensor]:

@@ -180,6 +180,17 @@ def is_seekable(source: Any) -> bool:
     return isinstance(inner, (Slices, list, tuple))
 
 
+def has_order(source: Any) -> bool:
+    """False for a Feeder whose threads call a function."""
+    return not isinstance(source, Feeder) or _is_iterable(source._source)
+
+
+def is_endless(source: Any) -> bool:
+    """Whether `source` is known to go on for ever."""
+    inner = source._source if isinstance(source, Feeder) else source
+    return isinstance(inner, Slices) and inner.is_endless
+
+
 def read_from(source: Any, start: int) -> Iterator[Any]:
     """Yields what `source` yields from its `start`-th batch on, without disturbing other loops."""
     if isinstance(source, Slices):

@@ -60,6 +60,7 @@ class Slices:
         self._rows = rows
         self._end = None if epochs is None else rows * epochs
         self._seed = seed
+        self.is_endless = epochs is None
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.take, self.indices(0, None))

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from distdispatch.policies.base import Policy, Sampler
-from distdispatch.settings import positive_number, whole_number
 from distdispatch.policies.trends import LossTrends
+from distdispatch.settings import positive_number, whole_number
 from distdispatch.text import suggestion
 
 _REWARDS = ("progress", "loss")

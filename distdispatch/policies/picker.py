@@ -7,8 +7,8 @@ import numpy as np
 
 from distdispatch.policies._weighted import weighted
 from distdispatch.policies.base import Policy
-from distdispatch.settings import checked_seed
 from distdispatch.registry import as_weights
+from distdispatch.settings import checked_seed
 
 _BLOCK = 512
 

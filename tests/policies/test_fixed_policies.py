@@ -71,7 +71,8 @@ def test_temperature_matches_model_garden(exponent, cumulative):
 
 
 @pytest.mark.parametrize(
-    ("size", "cap", "temperature", "rate"), [(81, 50.5, 0.5, 2550.25), (10, None, 0.7, 26.8269579528)]
+    ("size", "cap", "temperature", "rate"),
+    [(81, 50.5, 0.5, 2550.25), (10, None, 0.7, 26.8269579528)],
 )
 def test_cap_matches_seqio(size, cap, temperature, rate):
     one, other = chances({"a": 1, "b": size}, policies.weighted(temperature=temperature, cap=cap))

@@ -1,0 +1,1 @@
+"""Pick one entry per step and train it: objective, step, streams, checkpoints, reports."""

@@ -1,0 +1,136 @@
+"""Consecutive steps inside the graph, for a few entries that all read from tf.data."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from distdispatch.devices.replicas import Replicas
+from distdispatch.engines import graph
+from distdispatch.engines.tracing import Trace
+from distdispatch.policies.picker import Picker
+from distdispatch.training.streams import states_shapes
+from distdispatch.training.stretch import Entry, Stretch
+
+# A switch visits the dead ops of every branch, so past a few branches the host is faster.
+_MOST_BRANCHES = {False: 4, True: 12}
+_MOST_STEPS_PER_CALL = 1024
+
+
+class GraphLoop:
+    """Takes a stretch's picks as a tensor, and reads, switches and trains inside the graph."""
+
+    def __init__(self, entries: Mapping[int, Entry], picker: Picker, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._entries: Mapping[int, Any] = entries
+        self._picker = picker
+        self._stopping = tf.Variable(False, trainable=False)
+        self._trace: Trace | None = None
+        self._sizes = {entry.stream: entry.stream.remaining() for entry in self._entries.values()}
+
+    @staticmethod
+    def can_run(entries: Mapping[int, Entry], replicas: Replicas, jit_compile: bool) -> bool:
+        return (
+            not replicas.in_cluster
+            and len(entries) <= _MOST_BRANCHES[jit_compile]
+            and all(
+                states_shapes(e.stream) and e.stream.remaining() is not None
+                for e in entries.values()
+            )
+        )
+
+    def set_stopping(self, stopping: bool) -> None:
+        self._stopping.assign(stopping)
+
+    def run(self, stretch: Stretch) -> None:
+        self._trace = self._trace or self._build()
+        wanted = self._picker.picks(
+            stretch.start, min(stretch.stop - stretch.start, _MOST_STEPS_PER_CALL)
+        )
+        picks = wanted[: self._steps_with_data(wanted)]
+        failure = None
+        try:
+            with self._replicas.one_thread_at_a_time():
+                self._trace.run_flat([tf.constant(picks)])
+        except tf.errors.OpError as error:
+            failure = error
+        # The outputs are in a variable, so the finished steps are known even after an error.
+        for index, output in zip(picks.tolist(), self._outputs.numpy(), strict=False):
+            entry = self._entries[index]
+            if output[0] < 0:
+                break
+            entry.stream.taken += 1
+            stretch.in_flight = True
+            stretch.add(index, output, entry.step.task.name)
+        done = len(stretch.picks)
+        if failure:
+            stretch.in_flight = True
+            self._explain(failure, picks[done:])
+        if done < len(picks):
+            stretch.was_stopped = True
+        elif done < len(wanted):
+            stretch.exhausted = int(wanted[done])
+
+    def _steps_with_data(self, picks: np.ndarray) -> int:
+        if all(size == math.inf for size in self._sizes.values()):
+            return len(picks)
+        left = {stream: stream.remaining() for stream in self._sizes}
+        for count, index in enumerate(picks.tolist()):
+            stream = self._entries[index].stream
+            if left[stream] <= 0:
+                return count
+            left[stream] -= 1
+        return len(picks)
+
+    def _explain(self, error: Exception, unfinished: np.ndarray) -> None:
+        entry = self._entries[int(unfinished[0])]
+        if isinstance(error, tf.errors.OutOfRangeError):
+            entry.stream.ended()
+        entry.step.blame(error)
+        raise error
+
+    def _build(self) -> Trace:
+        widths = []
+        for entry in self._entries.values():
+            with entry.step.blamed():
+                widths.append(1 + len(entry.step.prepare(entry.stream.signature).scalars))
+        blank = -np.ones((_MOST_STEPS_PER_CALL, max(widths)), np.float32)
+        self._outputs = tf.Variable(blank, trainable=False)
+        iterators = {index: entry.stream.iterator for index, entry in self._entries.items()}
+
+        def branch(index: int) -> tf.Tensor:
+            entry = self._entries[index]
+            batch = tf.nest.map_structure(
+                _with_spec, iterators[index].get_next(), entry.stream.signature
+            )
+            with entry.step.blamed():
+                output = entry.step.build(batch)
+            return tf.pad(output, [[0, max(widths) - output.shape[0]]])
+
+        def loop(picks: tf.Tensor) -> None:
+            def advance(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                cases = {index: functools.partial(branch, index) for index in self._entries}
+                output = graph.switch(picks[done], cases, len(self._picker.names))
+                self._outputs.scatter_update(tf.IndexedSlices(output, done))
+                return done + 1, tf.math.is_finite(output[1])
+
+            def goes_on(done: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+                return (done < steps) & finite & ~self._stopping
+
+            self._outputs.assign(blank)
+            steps = tf.size(picks)
+            tf.while_loop(goes_on, advance, [0, True], parallel_iterations=1)
+
+        return Trace(loop, (tf.TensorSpec([None], tf.int32),))
+
+
+def _with_spec(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    """Hides a static batch size that the signature leaves open."""
+    return (
+        tensor
+        if tensor.shape == spec.shape
+        else tf.compat.v1.placeholder_with_default(tensor, spec.shape)
+    )

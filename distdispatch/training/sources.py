@@ -1,0 +1,80 @@
+"""Turns the user's `data` into a stream for each entry."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from distdispatch.devices.replicas import Replicas
+from distdispatch.feeding import feeder
+from distdispatch.text import listing, suggestion
+from distdispatch.training.streams import DatasetStream, PythonStream, ShardedStream, Stream
+
+
+def open_streams(
+    data: Any,
+    names: Sequence[str],
+    replicas: Replicas,
+    *,
+    repeats: bool,
+    required: Iterable[str] = (),
+    must_end: bool = False,
+) -> dict[str, Stream]:
+    """Returns `{entry: stream}`. Entries that share a source share one stream."""
+
+    def opened(source: Any, label: str) -> Stream:
+        if not callable(source) or isinstance(source, Iterable):
+            return _open(source, label, repeats, replicas.count, must_end)
+        worker, workers = replicas.place
+        shard = source(tf.distribute.InputContext(workers, worker, replicas.count))
+        return ShardedStream(_open(shard, label, repeats, 1, must_end), len(replicas.ids))
+
+    if not isinstance(data, Mapping):
+        return dict.fromkeys(names, opened(data, "The shared source"))
+    for name in data:
+        if name not in names:
+            raise ValueError(
+                f"data has {name!r}, which is not an entry. {suggestion(str(name), names)}"
+            )
+    if missing := [name for name in required if name not in data]:
+        raise ValueError(f"data has no source for {listing(missing)}. Give every entry one.")
+    streams: dict[str, Stream] = {}
+    one_shots: dict[int, Stream] = {}
+    for name in filter(data.__contains__, names):
+        source = data[name]
+        streams[name] = one_shots.get(id(source)) or opened(source, f"The source of {name!r}")
+        if isinstance(streams[name], PythonStream) and not feeder.is_restartable(source):
+            one_shots[id(source)] = streams[name]
+    return streams
+
+
+def _open(source: Any, label: str, repeats: bool, replicas: int, must_end: bool) -> Stream:
+    arrays = (np.ndarray, tf.Tensor)
+    if isinstance(source, arrays) or (
+        isinstance(source, tuple) and source and any(isinstance(part, arrays) for part in source)
+    ):
+        raise TypeError(
+            f"{label} is arrays, not batches. Use dd.Feeder(dd.slices((x, y)), batch_size=...) "
+            "or a batched tf.data.Dataset."
+        )
+    if isinstance(source, tf.distribute.DistributedDataset):
+        raise TypeError(f"{label} is already distributed. Pass the dataset of global batches.")
+    if isinstance(source, str) or not (
+        isinstance(source, Iterable) or hasattr(source, "__getitem__")
+    ):
+        raise TypeError(f"{label} must yield batches; got {source!r}.")
+    if must_end and _is_endless(source):
+        raise ValueError(f"{label} never ends. Use epochs=1 for slices, and no repeat().")
+    if isinstance(source, tf.data.Dataset):
+        return DatasetStream(label, repeats, source, replicas)
+    return PythonStream(label, repeats, source)
+
+
+def _is_endless(source: Any) -> bool:
+    if isinstance(source, tf.data.Dataset):
+        return bool(source.cardinality() == tf.data.INFINITE_CARDINALITY)
+    if isinstance(source, keras.utils.PyDataset):
+        return source.num_batches is None
+    return feeder.is_endless(source)

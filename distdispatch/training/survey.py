@@ -1,0 +1,72 @@
+"""What an entry does to its state, found by a trace that never runs."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from distdispatch.devices import internals, scopes
+from distdispatch.devices.replicas import Replicas
+from distdispatch.engines.tracing import Trace
+from distdispatch.training import shares
+from distdispatch.training.tasks import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The findings.
+
+    Attributes:
+        scalars: The names of the scalars that a step reports, "loss" first.
+        statistics: The float variables that the forward pass writes, as BatchNormalization does.
+        has_divisors: Whether a loss divides by something other than the rows, as under a mask.
+        draws_global_seeds: Whether it calls `keras.random` without a seed.
+        draws_unsaved: Whether it uses a random op whose state no checkpoint can hold.
+    """
+
+    scalars: list[str]
+    statistics: list[Any]
+    has_divisors: bool = False
+    draws_global_seeds: bool = True
+    draws_unsaved: bool = False
+
+
+def survey(task: Task, signature: Any, training: bool, replicas: Replicas, seeds: Any) -> Survey:
+    """Also builds, in the strategy's scope, whatever Keras builds lazily: layers and metrics."""
+    divisors: list[tf.Tensor] = []
+    scalars: list[str] = []
+
+    def measure(batch: Any) -> None:
+        with internals.global_seeds_from(seeds):
+            scalars[:] = task.measure(batch, training)
+
+    if task.runs_own_step(training):
+        Trace(lambda batch: replicas.run(lambda _: measure(batch)) and None, (signature,))
+        fixed = [v for v in task.variables if not scopes.storage(v).trainable]
+        return Survey(scalars, list(filter(_is_float, fixed)))
+    with (
+        replicas.strategy.scope(),
+        keras.StatelessScope() as scope,
+        internals.loss_reductions_through(shares.collecting(divisors)),
+    ):
+        graph = Trace(measure, (signature,)).concrete.graph
+
+    def is_written(variable: Any) -> bool:
+        return scope.get_current_value(variable) is not None
+
+    return Survey(
+        scalars,
+        [v for v in task.variables if is_written(v) and _is_float(v) and not v.trainable],
+        has_divisors=bool(divisors),
+        draws_global_seeds=is_written(seeds.state),
+        draws_unsaved=any(is_stateful_random(op.type) for op in graph.get_operations()),
+    )
+
+
+def is_stateful_random(op: str) -> bool:
+    return op.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDistorted"))
+
+
+def _is_float(variable: Any) -> bool:
+    return bool(tf.as_dtype(variable.dtype).is_floating)

@@ -1,0 +1,306 @@
+"""Picks one entry per step and trains it across all devices."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from distdispatch.devices import scopes
+from distdispatch.devices.exchange import Exchange
+from distdispatch.devices.replicas import Replicas
+from distdispatch.engines import checked_engine
+from distdispatch.engines.py_function import PyFunctionEngine
+from distdispatch.policies import Policy
+from distdispatch.policies.picker import Picker
+from distdispatch.registry import as_registry
+from distdispatch.settings import whole_number
+from distdispatch.text import listing, suggestion
+from distdispatch.training import evaluation, interrupts
+from distdispatch.training.checkpoints import Checkpoints
+from distdispatch.training.directory import RunDirectory
+from distdispatch.training.graph_loop import GraphLoop
+from distdispatch.training.history import History
+from distdispatch.training.host_loop import HostLoop
+from distdispatch.training.inventory import Inventory
+from distdispatch.training.optimizers import build_optimizers
+from distdispatch.training.progress import show_progress
+from distdispatch.training.report import Report
+from distdispatch.training.sources import open_streams
+from distdispatch.training.step import Step
+from distdispatch.training.stretch import Entry, Stretch
+from distdispatch.training.tally import Tally
+from distdispatch.training.tasks import as_task, unique
+
+_logger = logging.getLogger("distdispatch")
+WHEN_EXHAUSTED = ("repeat", "drop", "stop")
+
+
+class Trainer:
+    """Trains the picked entry at each step, with the result that one device would give.
+
+    Args:
+        registry: Compiled Keras models and `Objective`s.
+        data: `{name: source}`, or one source that all entries share. A source yields global
+            batches, or is a function of `tf.distribute.InputContext` that returns a shard.
+        strategy: `None` means the current scope, else the models' scope, else one device.
+        policy: From `dd.policies`; `None` picks by weight.
+        seed: With the step, decides the pick.
+        engine: "py_function" traces an entry when it is first picked; "graph" traces all first.
+        jit_compile: Whether to compile the steps with XLA.
+        steps_per_loop: The steps between two reports.
+        when_exhausted: "repeat" the source, "drop" its entry, or "stop" the run.
+        directory: Where to save the run. The newest checkpoint in it is restored at once.
+        checkpoint_every: The steps between two checkpoints.
+        keep: How many checkpoints to keep.
+    """
+
+    def __init__(
+        self,
+        registry: Mapping[str, Any],
+        data: Any,
+        *,
+        strategy: tf.distribute.Strategy | None = None,
+        policy: Policy | None = None,
+        seed: int = 0,
+        engine: str = "py_function",
+        jit_compile: bool = False,
+        steps_per_loop: int = 100,
+        when_exhausted: str = "repeat",
+        directory: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 1000,
+        keep: int = 3,
+    ) -> None:
+        if when_exhausted not in WHEN_EXHAUSTED:
+            choices = suggestion(str(when_exhausted), WHEN_EXHAUSTED)
+            raise ValueError(f"There is no when_exhausted={when_exhausted!r}. {choices}")
+        checked_engine(engine)
+        keep = whole_number("keep", keep, least=1)
+        self._when_exhausted = when_exhausted
+        self._periods = [whole_number("steps_per_loop", steps_per_loop, least=1)]
+        self._checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
+        registry = as_registry(registry)
+        self._picker = Picker(registry, policy, seed, has_losses=True)
+        self._tally = Tally(self._picker)
+        self._tasks = [as_task(name, target) for name, target in registry.items()]
+        variables = (variable for task in self._tasks for variable in task.variables)
+        self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
+        self._exchange = Exchange(self._replicas)
+        settings = {"steps_per_loop": steps_per_loop, "when_exhausted": when_exhausted}
+        settings["checkpoint_every"] = None if directory is None else checkpoint_every
+        self._exchange.require_same(
+            {**self._picker.description(), **settings}, "Start them all with the same settings."
+        )
+        self._streams = open_streams(
+            data,
+            self._picker.names,
+            self._replicas,
+            repeats=when_exhausted == "repeat",
+            required=[self._picker.names[index] for index in self._picker.active],
+        )
+        self._set_up_steps(jit_compile)
+        self._loop = self._choose_loop(engine, jit_compile)
+        self._stop_requested = False
+        self._signal = 0
+        self._is_sound = True
+        self._directory: RunDirectory | None = None
+        self._checkpoints: Checkpoints | None = None
+        self._history: History | None = None
+        if directory is not None:
+            self._open_directory(directory, keep)
+
+    @property
+    def step(self) -> int:
+        """The steps done so far."""
+        return self._tally.step
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Each entry's steps over the whole run."""
+        return self._tally.counts
+
+    @property
+    def planned_counts(self) -> dict[str, float]:
+        """The counts that the policy's probabilities add up to."""
+        return self._tally.planned_counts
+
+    def train(
+        self,
+        until_step: int,
+        *,
+        callbacks: Iterable[Callable[[Report], Any]] = (),
+        progress: bool | str = "auto",
+    ) -> Report:
+        """Trains until `step` reaches `until_step`, and saves.
+
+        Ctrl-C and SIGTERM finish the step and save, and then raise KeyboardInterrupt and
+        SystemExit.
+
+        Args:
+            until_step: Counted from the start of the run, not from this call.
+            callbacks: Each is called with the `Report` after every loop.
+            progress: "auto" shows a bar on a terminal; True also prints lines in a pipe.
+        """
+        until_step = whole_number("until_step", until_step)
+        callbacks = list(callbacks)
+        if not all(map(callable, callbacks)):
+            raise TypeError("A callback is a function of the Report; Keras callbacks are not.")
+        self._exchange.require_same({"until_step": until_step}, "Ask all for the same steps.")
+        self._signal = 0
+        self._set_stopping(False)
+        with contextlib.ExitStack() as stack:
+            if self._directory:
+                stack.enter_context(self._directory.locked())
+                self._directory.require_unchanged()
+            if self._history:
+                self._history.rewind(self.step)
+            stack.enter_context(interrupts.catching_signals(self._on_signal))
+            off_main_thread = stack.enter_context(interrupts.step_thread())
+            shown = progress if self._replicas.place[0] == 0 else False
+            show = stack.enter_context(show_progress(shown, self.step, until_step))
+            callbacks.insert(0, lambda report: show(report.step, report.metrics))
+            try:
+                while self.step < until_step and self._loop_once(
+                    until_step, callbacks, off_main_thread
+                ):
+                    pass
+            except Exception as error:
+                self._exchange.blame_peers(error)
+                if self._is_sound and not self._replicas.in_cluster and self.step:
+                    with contextlib.suppress(OSError, FloatingPointError):
+                        self._save()
+                raise
+            self._save()
+        if self._signal:
+            raise interrupts.exit_for(self._signal)
+        return self._tally.report()
+
+    def evaluate(self, data: Any) -> dict[str, dict[str, Any]]:
+        """Returns `{name: {metric: value}}` over one pass of `data`, which may leave entries out."""
+        names = self._picker.names
+        streams = open_streams(data, names, self._replicas, repeats=False, must_end=True)
+        tasks = [task for task in self._tasks if task.name in streams]
+        variables = unique([*(v for task in tasks for v in task.variables), self._seeds.state])
+        with evaluation.unchanged(variables):
+            return evaluation.evaluate(self._tests, streams, self._replicas, self._exchange)
+
+    def request_stop(self) -> None:
+        """Makes `train` save and return after the current step. Any thread may call it."""
+        self._set_stopping(True)
+
+    def _set_up_steps(self, jit_compile: bool) -> None:
+        strategy, replicas = self._replicas.strategy, self._replicas
+        with strategy.scope():
+            self._seeds = keras.random.SeedGenerator(self._picker.seed % (2**31 - 1))
+        self._steps, self._tests = (
+            {
+                task.name: Step(task, replicas, self._seeds, training=mode, jit_compile=jit_compile)
+                for task in self._tasks
+            }
+            for mode in (True, False)
+        )
+        for task in self._tasks:
+            scopes.require_in_scope(strategy, task.variables, f"Entry {task.name!r}")
+            # An overridden train_step may build optimizers of its own, which a checkpoint needs.
+            is_ready = task.is_built and all(optimizer.built for optimizer in task.optimizers[1:])
+            if not is_ready and task.name in self._streams:
+                with self._steps[task.name].blamed():
+                    self._steps[task.name].prepare(self._streams[task.name].peek_signature())
+        build_optimizers(self._tasks, strategy)
+        if jit_compile and (own := [task.name for task in self._tasks if task.runs_own_step()]):
+            _logger.warning("%s run(s) an own train_step, which is not compiled.", listing(own))
+
+    def _choose_loop(self, engine: str, jit_compile: bool) -> HostLoop | GraphLoop:
+        names = self._picker.names
+        entries = {
+            index: Entry(self._steps[names[index]], self._streams[names[index]])
+            for index in self._picker.active
+        }
+        if engine == "graph" and GraphLoop.can_run(entries, self._replicas, jit_compile):
+            return GraphLoop(entries, self._picker, self._replicas)
+        carrier = PyFunctionEngine(len(self._replicas.ids)) if engine == "py_function" else None
+        return HostLoop(entries, self._picker, self._exchange, carrier)
+
+    def _open_directory(self, path: str | os.PathLike[str], keep: int) -> None:
+        is_chief = self._replicas.place[0] == 0
+        self._periods.append(self._checkpoint_every)
+        self._directory = RunDirectory(path, keep, is_chief)
+        inventory = Inventory(self._tasks, self._seeds)
+        self._checkpoints = Checkpoints(
+            self._directory, inventory, self._picker, self._tally, self._streams, self._exchange
+        )
+        with self._directory.locked():
+            self._checkpoints.restore()
+        self._history = History(self._directory.path) if is_chief else None
+
+    def _loop_once(
+        self, until_step: int, callbacks: list[Any], off_main_thread: Callable[..., Any]
+    ) -> bool:
+        """Trains up to the next report, reports, and returns whether to go on."""
+        start, began = self.step, time.perf_counter()
+        stop = min(until_step, *((start // period + 1) * period for period in self._periods))
+        goes_on = off_main_thread(lambda: self._train_to(stop))
+        if self.step > start:
+            if self._history:
+                speed = (self.step - start) / (time.perf_counter() - began)
+                self._history.add(self._tally.report(), self.planned_counts, speed)
+            for callback in callbacks:
+                callback(self._tally.report())
+        stops, signals = zip(
+            *self._exchange.share([self._stop_requested, self._signal]), strict=True
+        )
+        self._signal = max(*signals, self._signal)
+        if self.step % self._checkpoint_every == 0:
+            self._save()
+        return bool(goes_on) and not any(stops)
+
+    def _train_to(self, stop: int) -> bool:
+        outputs: dict[int, list[Any]] = {}
+        goes_on = bool(self._picker.active)
+        if not self._is_sound:
+            for step in self._steps.values():
+                step.forget_metrics()
+        try:
+            while goes_on and self.step < stop:
+                stretch = Stretch(self.step, min(stop, self._picker.horizon(self.step) or stop))
+                try:
+                    self._loop.run(stretch)
+                finally:
+                    self._tally.add(stretch)
+                    self._is_sound = not stretch.in_flight
+                    for pick, output in zip(stretch.picks, stretch.outputs, strict=True):
+                        outputs.setdefault(pick, []).append(output)
+                goes_on = not stretch.was_stopped and self._goes_on_without(stretch.exhausted)
+        finally:
+            if outputs and self._is_sound:
+                steps = {self._picker.names[pick]: outputs[pick] for pick in sorted(outputs)}
+                with self._replicas.one_thread_at_a_time():
+                    self._tally.metrics = {
+                        n: self._steps[n].take_metrics(o) for n, o in steps.items()
+                    }
+        return goes_on
+
+    def _goes_on_without(self, exhausted: int | None) -> bool:
+        if exhausted is None:
+            return True
+        _logger.info("The source of %r ended at step %d.", self._picker.names[exhausted], self.step)
+        if self._when_exhausted == "stop":
+            return False
+        self._picker.drop(exhausted)
+        return bool(self._picker.active)
+
+    def _save(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.save()
+
+    def _on_signal(self, number: int) -> None:
+        self._signal = number
+        self._set_stopping(True)
+
+    def _set_stopping(self, stopping: bool) -> None:
+        self._stop_requested = stopping
+        self._loop.set_stopping(stopping)

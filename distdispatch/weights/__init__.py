@@ -1,0 +1,1 @@
+"""Inspect, merge and load weight files."""

@@ -1,0 +1,25 @@
+"""Where each weight sits among the layers of a Keras model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from distdispatch.devices import internals
+
+Chain = tuple[tuple[str, str], ...]
+
+
+def walk(layer: Any, chain: Chain = ()) -> Iterator[tuple[Chain, Any]]:
+    """Yields `layer` and each layer inside it, with the (name, class) of those that lead there."""
+    yield chain, layer
+    for inner in internals.sublayers(layer):
+        yield from walk(inner, (*chain, (inner.name, type(inner).__name__)))
+
+
+def places(model: Any) -> Iterator[tuple[Any, Chain, int]]:
+    """Yields each weight once, with its layer's chain and its position in that layer."""
+    seen = set()
+    for chain, layer in walk(model):
+        for position, variable in enumerate(internals.own_weights(layer)):
+            if id(variable) not in seen:
+                seen.add(id(variable))
+                yield variable, chain, position
