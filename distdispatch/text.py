@@ -1,7 +1,11 @@
-"""Users' names in messages and on terminals."""
+"""Users' names and values in messages, on terminals and in JSON."""
 
 import difflib
-from collections.abc import Iterable
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 
 def printable(name: object) -> str:
@@ -25,6 +29,29 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Choose from {listing(candidates)}." if candidates else "There is none to choose from."
 
 
+def nearest_path(path: Path) -> str:
+    """Returns a sentence that offers the nearest name to the first missing part of `path`."""
+    missing = next(part for part in (path, *path.parents) if os.path.exists(part.parent))
+    try:
+        nearest = difflib.get_close_matches(missing.name, os.listdir(missing.parent), n=1)
+    except OSError:
+        return ""
+    if nearest in ([], [missing.name]):
+        return ""
+    return f"Did you mean {str(missing.with_name(nearest[0]) / path.relative_to(missing))!r}?"
+
+
 def add_note(error: BaseException, note: str) -> None:
     """Adds a line to an error's traceback, and leaves its type and message as they are."""
     vars(error).setdefault("__notes__", []).append(note)
+
+
+def for_json(value: Any) -> Any:
+    """Returns metrics with null for NaN and infinity, which JSON cannot hold."""
+    if isinstance(value, Mapping):
+        return {key: for_json(part) for key, part in value.items()}
+    if hasattr(value, "__array__"):
+        value = value.__array__().tolist()
+    if isinstance(value, list):
+        return list(map(for_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,13 +7,13 @@ upstream changes.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import converter
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import control_flow_util
 
@@ -23,6 +23,28 @@ from tensorflow.python.ops import control_flow_util
 def has_kernel(op: str) -> bool:
     """Whether this build can run `op`. Builds without NCCL still export its Python wrappers."""
     return bool(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def has_started() -> bool:
+    """Whether TensorFlow's devices are fixed. The public way to find out fixes them."""
+    return bool(context.context()._initialized)
+
+
+def limit_cluster_waits(jobs: Mapping[str, Sequence[str]], seconds: float) -> None:
+    """Bounds the wait for workers to join, which the strategy sets to an hour."""
+    milliseconds = int(seconds * 1000)
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader=f"/job:{next(iter(jobs))}/replica:0/task:0",
+        cluster_register_timeout_in_ms=milliseconds,
+        # Half, because TensorFlow notices a lost heartbeat up to one period late.
+        heartbeat_timeout_in_ms=min(milliseconds // 2, 30_000),
+        shutdown_barrier_timeout_in_ms=milliseconds,
+        coordinated_jobs=[
+            context.coordination_config_pb2.CoordinatedJob(name=job, num_tasks=len(addresses))
+            for job, addresses in jobs.items()
+        ],
+    )
 
 
 def reduces_on_one_device(strategy: Any) -> bool:
@@ -66,7 +88,7 @@ def inside_xla() -> bool:
 
 
 def flat_reader(iterator: Any) -> Callable[[], Sequence[tf.Tensor]]:
-    """Reads a tf.data iterator without rebuilding each batch's nest, which `next` spends most on."""
+    """Reads a tf.data iterator without rebuilding each batch's nest, the slow part of `next`."""
     return functools.partial(
         tf.raw_ops.IteratorGetNext,
         iterator=iterator._iterator_resource,
@@ -168,17 +190,25 @@ def forward(model: Any, x: Any, training: bool) -> Any:
 
 
 def loss_with_parts(model: Any, *arguments: Any, training: bool) -> tuple[Any, dict[str, Any]]:
-    """Returns `compute_loss`, and each output's loss.
+    """Returns `compute_loss` with regularisers as on one device, and each output's loss.
 
-    Keras would add the latter to trackers that weigh all shards alike, whatever their size.
+    Keras would divide the regularisers by the replicas, and add the outputs' losses to trackers
+    that weigh all shards alike, whatever their size.
     """
+    if model._compile_loss is not None and not model._compile_loss.built:
+        model._compute_loss(*arguments, training=training)  # Makes the trackers.
     parts = {}
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
 
     def recorder(name: str) -> Callable[..., None]:
         return lambda value, sample_weight=None: parts.update({name: value / replicas})
 
-    with _replaced((t, "update_state", recorder(t.name)) for t in _loss_trackers(model)[1:]):
+    def undivided(loss: Any) -> tf.Tensor:
+        loss = tf.reduce_sum(loss)
+        return loss if loss.dtype == tf.float64 else tf.cast(loss, tf.float32)
+
+    changes = [(t, "update_state", recorder(t.name)) for t in _loss_trackers(model)[1:]]
+    with _replaced([*changes, (model, "_aggregate_additional_loss", undivided)]):
         return model._compute_loss(*arguments, training=training), parts
 
 

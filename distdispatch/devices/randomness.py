@@ -9,7 +9,7 @@ import tensorflow as tf
 
 # A Keras SeedGenerator of this name is left alone, so that replicas agree on its draws.
 SAME_ON_EVERY_REPLICA = "same_on_every_replica"
-_REPLICA_STRIDE = 15_485_863
+REPLICA_STRIDE = 15_485_863
 
 
 def reseed_graph(*identity: object) -> None:
@@ -37,9 +37,9 @@ def offset_seeds(states: Iterable[tf.Variable], replica: int) -> Iterator[None]:
     """Shifts one replica's copies of seed states, and back: what is stored stays mirrored."""
     shifted = list(states) if replica else []
     for state in shifted:
-        state.assign_add([replica * _REPLICA_STRIDE, 0], read_value=False)
+        state.assign_add([replica * REPLICA_STRIDE, 0], read_value=False)
     try:
         yield
     finally:
         for state in shifted:
-            state.assign_sub([replica * _REPLICA_STRIDE, 0], read_value=False)
+            state.assign_sub([replica * REPLICA_STRIDE, 0], read_value=False)

@@ -38,8 +38,7 @@ class Replicas:
         self.in_cluster = len(self.ids) < self.count
         self.is_distributed = not is_default(strategy)
         self.devices = list(strategy.extended.worker_devices) if self.is_distributed else [None]
-        on_cpus = all("CPU" in (device or "CPU") for device in self.devices)
-        self._adds_in_place = on_cpus and not self.in_cluster
+        self._adds_in_place = all(map(_is_cpu, self.devices)) and not self.in_cluster
         self._uses_collectives = self.count > 1 and not internals.reduces_on_one_device(strategy)
 
     @property
@@ -120,6 +119,10 @@ class Replicas:
     def _add_replica(self, context: tf.distribute.experimental.ValueContext) -> int:
         self.ids.append(int(context.replica_id_in_sync_group))
         return len(self.ids) - 1
+
+
+def _is_cpu(device: str | None) -> bool:
+    return "CPU" in (device or "CPU")
 
 
 def _is_useful(record: logging.LogRecord) -> bool:

@@ -1,6 +1,5 @@
 """One callable entry, run on every replica."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from distdispatch.devices import batches, internals, randomness
 from distdispatch.devices.combining import as_outputs, combine_outputs
 from distdispatch.devices.replicas import Replicas, Shards
 from distdispatch.devices.scopes import storage
-from distdispatch.engines.tracing import Traces
+from distdispatch.engines.tracing import Traces, compiled
 
 _FUNCTION = tf.types.experimental.PolymorphicFunction
 _GRAPHS = (_FUNCTION, tf.types.experimental.ConcreteFunction, keras.Layer)
@@ -46,8 +45,7 @@ class Branch:
         if tf.executing_eagerly():
             return self._target(*batch, **shared)
         if self._jit_compile:
-            body = functools.partial(self._traceable(), **shared)
-            return tf.function(body, jit_compile=True, autograph=False)(*batch)
+            return compiled(lambda: as_outputs(self._traceable()(*batch, **shared), self.name))
         return self._traceable()(*batch, **shared)
 
     def _on_shard(self, slot: int, shard: tuple[Any, ...], shared: dict[str, Any]) -> Any:

@@ -87,6 +87,13 @@ class Traces:
         return trace
 
 
+def compiled(function: Callable[[], Any]) -> Any:
+    """Adds a call of `function` to the graph being traced, as one piece of XLA code."""
+    return tf.function(
+        lambda: function(), jit_compile=True, autograph=False
+    ).get_concrete_function()()
+
+
 def specs_of(nest: Any) -> Any:
     """Returns `nest` with a spec in place of each tensor."""
     return tf.nest.map_structure(

@@ -1,5 +1,6 @@
 """The multi-device test harness. TensorFlow is loaded only by the calls that need it."""
 
 from distdispatch.testing.assertions import assert_frequencies, assert_replicas_equal
+from distdispatch.testing.workers import run_workers
 
-__all__ = ["assert_frequencies", "assert_replicas_equal"]
+__all__ = ["assert_frequencies", "assert_replicas_equal", "run_workers"]

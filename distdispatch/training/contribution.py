@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,13 +11,12 @@ import tensorflow as tf
 
 from distdispatch.devices import internals, randomness, scopes
 from distdispatch.devices.replicas import Replicas, Shards
+from distdispatch.engines.tracing import compiled
 from distdispatch.training import shares
 from distdispatch.training.metrics import MetricStore
 from distdispatch.training.packing import Packing
-from distdispatch.training.survey import Survey
+from distdispatch.training.survey import Survey, dry_run
 from distdispatch.training.tasks import Scalars, Task
-
-Wrap = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 @dataclasses.dataclass
@@ -24,7 +24,6 @@ class Contribution:
     """Traces the replicas' work on one batch, and knows the layout of what they return.
 
     Attributes:
-        wrap: Compiles a function with XLA, or leaves it as it is.
         signals: Numbers to sum across a cluster along with the scalars.
         dense: After the trace, the variables whose gradients are packed.
         sparse: After the trace, the variables whose gradients are rows.
@@ -37,7 +36,7 @@ class Contribution:
     replicas: Replicas
     shards: Shards
     training: bool
-    wrap: Wrap | None
+    jit_compile: bool
     signals: tf.Tensor | None
     dense: list[Any] = dataclasses.field(default_factory=list)
     sparse: list[Any] = dataclasses.field(default_factory=list)
@@ -50,10 +49,9 @@ class Contribution:
 
     def on_replica(self, slot: int) -> tuple[list[tf.Tensor], list[tuple[tf.Tensor, tf.Tensor]]]:
         """Returns the tensors to sum over replicas, and the (values, indices) to gather."""
-        if self.wrap is None:
-            return self._contribute(slot, self._sum_now)
-        sums = iter(self._divisor_sums(slot, self.wrap))
-        result: tuple[Any, Any] = self.wrap(lambda: self._contribute(slot, lambda _: next(sums)))()
+        sums = iter(self._divisor_sums(slot))
+        contribute = functools.partial(self._contribute, slot, lambda _: next(sums))
+        result: tuple[Any, Any] = compiled(contribute) if self.jit_compile else contribute()
         return result
 
     def unpack(self, summed: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor], list[Any]]:
@@ -112,27 +110,34 @@ class Contribution:
             )
         return scalars, gradients
 
-    def _sum_now(self, value: tf.Tensor) -> tf.Tensor:
-        def total(_: Any, values: Any) -> tf.Tensor:
-            return self.replicas.total(self.replicas.strategy.experimental_local_results(values))
+    def _divisor_sums(self, slot: int) -> list[tf.Tensor]:
+        """Finds the losses' divisors in a pass of their own, and sums them over the replicas.
 
-        return tf.distribute.get_replica_context().merge_call(total, args=(value,))
-
-    def _divisor_sums(self, slot: int, wrap: Wrap) -> list[tf.Tensor]:
-        """XLA code cannot meet other replicas, so a first pass finds the divisors to sum."""
+        Replicas cannot meet within the real pass: XLA forbids it, and Keras keeps a pass's extra
+        losses on the layers, where the next replica would overwrite them.
+        """
         if not (self._is_split and self.survey.has_divisors):
             return []
 
         def find() -> tf.Tensor:
             found: list[tf.Tensor] = []
             hook = shares.collecting(found)
-            with self._own_seeds(slot), keras.StatelessScope():
-                with internals.loss_reductions_through(hook):
-                    self.task.measure(self.shards.parts[slot], self.training)
+            with (
+                dry_run(),
+                internals.global_seeds_from(self.seeds),
+                internals.loss_reductions_through(hook),
+            ):
+                self.task.measure(self.shards.parts[slot], self.training)
             return tf.stack(found)
 
-        mine = wrap(find)()
-        return list(tf.unstack(self._sum_now(mine), num=mine.shape[0]))
+        def total(_: Any, values: Any) -> tf.Tensor:
+            return self.replicas.total(self.replicas.strategy.experimental_local_results(values))
+
+        # Pruning leaves the masks, and removes the layers' arithmetic.
+        whole = tf.compat.v1.wrap_function(find, [])
+        mine = whole.prune([], whole.graph.structured_outputs)()
+        sums = tf.distribute.get_replica_context().merge_call(total, args=(mine,))
+        return list(tf.unstack(sums, num=mine.shape[0]))
 
     @contextlib.contextmanager
     def _own_seeds(self, slot: int) -> Iterator[None]:

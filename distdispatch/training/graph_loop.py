@@ -43,7 +43,8 @@ class GraphLoop:
         )
 
     def set_stopping(self, stopping: bool) -> None:
-        self._stopping.assign(stopping)
+        with tf.init_scope():  # A signal can arrive while a callback is tracing.
+            self._stopping.assign(stopping)
 
     def run(self, stretch: Stretch) -> None:
         self._trace = self._trace or self._build()

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import math
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distdispatch.text import printable
+from distdispatch.text import for_json, printable
 from distdispatch.training.report import Report
 
 _TAIL_BYTES = 1 << 16
@@ -57,15 +56,6 @@ class History:
     def _write_event(self, **fields: Any) -> None:
         self._events.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
         self._events.flush()
-
-
-def for_json(value: Any) -> Any:
-    """Returns metrics with null for NaN and infinity, which JSON cannot hold."""
-    if isinstance(value, Mapping):
-        return {key: for_json(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return list(map(for_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _scalars(report: Report, planned: Mapping[str, float]) -> Iterator[tuple[str, float]]:

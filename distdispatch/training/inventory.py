@@ -45,12 +45,12 @@ class Inventory:
         """Yields each value, and raises rather than hand out a diverged one."""
         for variable, record in zip(self._variables, self.records, strict=True):
             array = np.asarray(getattr(variable, "values", [variable])[0].numpy(), _numpy(variable))
-            if variable.dtype.is_floating and not np.isfinite(array).all():
-                if variable.trainable or np.isnan(array).any():
-                    raise FloatingPointError(
-                        f"Variable {record['name']!r} of entry {record['entry']!r} is not finite. "
-                        "No checkpoint is replaced. Try a lower learning rate or gradient clipping."
-                    )
+            odd = variable.dtype.is_floating and not np.isfinite(array).all()
+            if odd and (variable.trainable or np.isnan(array).any()):  # A mask may hold -inf.
+                raise FloatingPointError(
+                    f"Variable {record['name']!r} of entry {record['entry']!r} is not finite. "
+                    "No checkpoint is replaced. Try a lower learning rate or gradient clipping."
+                )
             yield array
 
     def assign(self, arrays: Sequence[np.ndarray]) -> None:

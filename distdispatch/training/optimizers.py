@@ -29,7 +29,7 @@ def build_optimizers(tasks: Sequence[Task], strategy: tf.distribute.Strategy) ->
     for task in filter(lambda task: task.optimizer is not None, tasks):
         subject = f"The optimizer of entry {task.name!r}"
         scopes.require_in_scope(strategy, task.optimizer.variables[:2], subject)
-        # compile() wraps a shared optimizer in a loss scaler per model, so the inner one goes first.
+        # compile() wraps a shared optimizer in a loss scaler per model, so that one goes first.
         for member in (getattr(task.optimizer, "inner_optimizer", None), task.optimizer):
             if member is not None:
                 users.setdefault(id(member), (member, []))[1].append(task)

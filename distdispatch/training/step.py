@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -14,6 +14,7 @@ from distdispatch.engines.tracing import (
     Trace,
     Traces,
     blame_entry,
+    compiled,
     specs_of,
     tracing_lock,
     xla_error,
@@ -80,9 +81,16 @@ class Step:
         assert self._metrics is not None
         randomness.reseed_graph(task.name, replicas.ids[0])
         shards = replicas.adopt(batch) if isinstance(batch, LocalBatches) else replicas.split(batch)
-        wrap = _compiled if self.jit_compile else None
         work = Contribution(
-            task, found, self._metrics, self._seeds, replicas, shards, self._training, wrap, signals
+            task,
+            found,
+            self._metrics,
+            self._seeds,
+            replicas,
+            shards,
+            self._training,
+            self.jit_compile,
+            signals,
         )
         with self._metrics.in_use():
             try:
@@ -101,7 +109,9 @@ class Step:
         for slot, device in enumerate(replicas.devices if self._training else replicas.devices[:1]):
             update = functools.partial(self._update, work, summed[slot], rows, slot)
             with tf.device(device):
-                reports.append(wrap(update)() if wrap and self._training else update())
+                reports.append(
+                    compiled(update) if self.jit_compile and self._training else update()
+                )
         return reports[0]
 
     @contextlib.contextmanager
@@ -150,10 +160,3 @@ class Step:
                 "optimizers and checkpoints. Call the model once before making the Trainer."
             )
         return found
-
-
-def _compiled(function: Callable[[], Any]) -> Callable[[], Any]:
-    compiled: Callable[[], Any] = tf.function(
-        lambda: function(), jit_compile=True, autograph=False
-    ).get_concrete_function()
-    return compiled

@@ -1,6 +1,8 @@
 """What an entry does to its state, found by a trace that never runs."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -47,21 +49,28 @@ def survey(task: Task, signature: Any, training: bool, replicas: Replicas, seeds
         return Survey(scalars, list(filter(_is_float, fixed)))
     with (
         replicas.strategy.scope(),
-        keras.StatelessScope() as scope,
+        dry_run() as written,
         internals.loss_reductions_through(shares.collecting(divisors)),
     ):
         graph = Trace(measure, (signature,)).concrete.graph
 
-    def is_written(variable: Any) -> bool:
-        return scope.get_current_value(variable) is not None
-
     return Survey(
         scalars,
-        [v for v in task.variables if is_written(v) and _is_float(v) and not v.trainable],
+        [v for v in task.variables if id(v) in written and _is_float(v) and not v.trainable],
         has_divisors=bool(divisors),
-        draws_global_seeds=is_written(seeds.state),
+        draws_global_seeds=id(seeds.state) in written,
         draws_unsaved=any(is_stateful_random(op.type) for op in graph.get_operations()),
     )
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[set[int]]:
+    """Drops every write to a Keras variable, and yields the ids of those that were written."""
+    written: set[int] = set()
+    scope = keras.StatelessScope()
+    scope.add_update = lambda update: written.add(id(update[0]))
+    with scope, keras.SymbolicScope():
+        yield written
 
 
 def is_stateful_random(op: str) -> bool:

@@ -180,7 +180,7 @@ class Trainer:
         return self._tally.report()
 
     def evaluate(self, data: Any) -> dict[str, dict[str, Any]]:
-        """Returns `{name: {metric: value}}` over one pass of `data`, which may leave entries out."""
+        """Returns `{name: {metric: value}}` over one pass of `data`. It may omit entries."""
         names = self._picker.names
         streams = open_streams(data, names, self._replicas, repeats=False, must_end=True)
         tasks = [task for task in self._tasks if task.name in streams]

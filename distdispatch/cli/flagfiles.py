@@ -1,0 +1,90 @@
+"""Flagfiles, however an editor saved them."""
+
+import codecs
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from distdispatch.cli.errors import UsageError, missing_path
+
+_LARGEST = 16 << 20
+_FLAG = re.compile(r"(--?[^\s=]+)(?:\s*=\s*|\s+(?!#))(.*)")
+_QUOTED = re.compile(r"""(?:"(.*)"|'(.*)')(?:\s+#.*)?""")
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+def expand(arguments: Sequence[str], parents: tuple[Path, ...] = ()) -> list[str]:
+    """Returns `arguments` with each --flagfile replaced by its lines."""
+    expanded, supply = [], iter(arguments)
+    for argument in supply:
+        name, equals, value = argument.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            expanded.append(argument)
+            continue
+        path = _locate(value if equals else next(supply, ""), parents)
+        if path.resolve() in parents:
+            raise UsageError(f"The flagfile {path} includes itself.")
+        expanded += expand(list(_arguments(path)), (*parents, path.resolve()))
+    return expanded
+
+
+def to_text(values: Mapping[str, Any]) -> str:
+    """Returns a flagfile that `expand` reads back as these flags."""
+    lines = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            lines.append(f"--{name}" if value else f"--no{name}")
+        elif value is not None:
+            text = str(value)
+            lines.append(
+                f"--{name}={text}" if _value(text.strip()) == text else f'--{name}="{text}"'
+            )
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _locate(name: str, parents: tuple[Path, ...]) -> Path:
+    if not name:
+        raise UsageError("--flagfile needs a path.")
+    path = Path(name).expanduser()
+    if parents and not path.exists() and (parents[-1].parent / path).exists():
+        path = parents[-1].parent / path
+    if not path.exists() or path.is_dir():
+        raise missing_path("flagfile", path)
+    return path
+
+
+def _arguments(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        content = file.read(_LARGEST + 1)
+    if len(content) > _LARGEST:
+        raise UsageError(f"{path} is larger than {_LARGEST >> 20} MB, so it is not a flagfile.")
+    for number, raw in enumerate(re.split(r"\r\n|\r|\n", _decoded(content)), 1):
+        line = raw.replace("\ufeff", "").strip().removesuffix("\x1a").strip()
+        if not line or line.startswith(("#", "//")):
+            continue
+        if not line.startswith("-") or "\0" in line:
+            raise UsageError(f"Line {number} of {path} is not a flag: {line[:60]!r}.")
+        match = _FLAG.fullmatch(line)
+        yield f"{match[1]}={_value(match[2])}" if match else line.split()[0]
+
+
+def _value(text: str) -> str:
+    if match := _QUOTED.fullmatch(text):
+        return match[1] or match[2] or ""
+    return re.split(r"\s+#", text)[0]
+
+
+def _decoded(content: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in content[:2]:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")

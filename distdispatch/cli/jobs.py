@@ -1,0 +1,97 @@
+"""Runs a Job through the Trainer or the Dispatcher. Importing this loads TensorFlow."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from absl import flags
+
+from distdispatch import atomic
+from distdispatch.cli.errors import UsageError
+from distdispatch.cli.summary import Outcome
+from distdispatch.devices.cluster import cluster_strategy, replica_names
+from distdispatch.devices.local import mirrored_strategy
+from distdispatch.devices.replicas import Replicas
+from distdispatch.dispatcher import Dispatcher
+from distdispatch.policies import Policy
+from distdispatch.policies.picker import Picker
+from distdispatch.recipes.job import Job
+from distdispatch.training.progress import show_progress
+from distdispatch.training.sources import open_streams
+from distdispatch.training.trainer import Trainer
+
+
+def make_strategy(devices: Any, values: flags.FlagValues) -> tf.distribute.Strategy:
+    if values.slurm or os.environ.get("TF_CONFIG", "").strip():
+        if devices not in (None, 1):
+            raise UsageError(
+                "--devices does not apply on a cluster: a worker uses every GPU that "
+                "CUDA_VISIBLE_DEVICES shows it, or else its CPU."
+            )
+        return cluster_strategy(timeout=values.cluster_timeout, slurm=values.slurm)
+    try:
+        return mirrored_strategy(devices, fallback=values.fallback)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    return Replicas(strategy).place[0] == 0
+
+
+def run(
+    job: Job,
+    strategy: tf.distribute.Strategy,
+    policy: Policy,
+    values: flags.FlagValues,
+    flagfile: str,
+) -> Outcome:
+    settings = {name: values[name].value for name in ("seed", "engine", "jit_compile")}
+    settings |= {"strategy": strategy, "policy": policy}
+    directory = Path(values.run_dir).expanduser() if values.run_dir and is_chief(strategy) else None
+
+    def record_flags() -> None:
+        if directory:
+            directory.mkdir(parents=True, exist_ok=True)
+            atomic.write_bytes(directory / "run.flags", flagfile.encode(errors="surrogateescape"))
+
+    runner: Trainer | Dispatcher
+    if job.train:
+        for name in ("steps_per_loop", "when_exhausted", "checkpoint_every", "keep"):
+            settings[name] = values[name].value
+        runner = Trainer(job.registry, job.data, directory=values.run_dir or None, **settings)
+        record_flags()  # Only now is the directory known to be this run's.
+        metrics = runner.train(values.steps, callbacks=job.callbacks, progress=True).metrics
+        planned = runner.planned_counts
+        evaluation = {} if job.eval_data is None else runner.evaluate(job.eval_data)
+    else:
+        runner = Dispatcher(job.registry, combine=job.combine, **settings)
+        record_flags()
+        picker = Picker(job.registry, policy, values.seed)
+        _dispatch(job, runner, picker, Replicas(strategy), values)
+        planned = dict(zip(picker.names, picker.expected_counts(0, runner.step), strict=True))
+        metrics, evaluation = {}, {}
+    for name, extra in ((job.on_finish and job.on_finish(directory)) or {}).items():
+        evaluation.setdefault(name, {}).update(extra)
+    devices = replica_names(strategy)
+    return Outcome(runner.step, devices, values.engine, runner.counts, planned, metrics, evaluation)
+
+
+def _dispatch(
+    job: Job, dispatch: Dispatcher, picker: Picker, replicas: Replicas, values: flags.FlagValues
+) -> None:
+    repeats = values.steps is not None and values.when_exhausted == "repeat"
+    needed = [picker.names[index] for index in picker.active]
+    streams = open_streams(job.data, picker.names, replicas, repeats=repeats, required=needed)
+    shown = "auto" if replicas.place[0] == 0 else False
+    with show_progress(shown, 0, values.steps or 0) as show:
+        for step in itertools.islice(itertools.count(), values.steps):
+            batch = streams[picker.names[picker.pick(step)]].next()
+            if batch is None:
+                return
+            result = dispatch(*batch) if isinstance(batch, tuple) else dispatch(batch)
+            if job.on_result:
+                job.on_result(result)
+            show(step + 1, {})

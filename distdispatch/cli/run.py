@@ -1,0 +1,142 @@
+"""`distdispatch run`: sets up devices, builds a recipe's job, runs it and reports."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+
+from absl import flags
+
+from distdispatch.cli import (
+    flagfiles,
+    parsing,
+    policy_flags,
+    recipe_lookup,
+    startup,
+    summary,
+    workers,
+)
+from distdispatch.cli.errors import UsageError
+from distdispatch.devices import local_cluster
+from distdispatch.recipes import BUILT_IN
+from distdispatch.recipes.job import Job
+
+USAGE = (
+    "distdispatch run [RECIPE] [flags]\n\n"
+    "RECIPE is FILE.py:FUNCTION, MODULE:FUNCTION, or one of:\n"
+    + "\n".join(f"  {name:10} {about}" for name, about in BUILT_IN.items())
+)
+_TRAINING_STEPS = 1000
+# These say where a run happens and how it is shown, so a replay leaves them to the user.
+_NOT_RECORDED = ("json", "verbose", "slurm")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    def count(name: str, default: int | None, meaning: str, least: int = 1) -> None:
+        flags.DEFINE_integer(name, default, meaning, least, flag_values=values)
+
+    def choice(name: str, choices: list[str], meaning: str) -> None:
+        flags.DEFINE_enum(name, choices[0], choices, meaning, flag_values=values)
+
+    def switch(name: str, meaning: str) -> None:
+        flags.DEFINE_bool(name, False, meaning, flag_values=values)
+
+    flags.DEFINE_string("recipe", "digits", "RECIPE, for flagfiles.", flag_values=values)
+    count("steps", None, "Run until this step. Default: the recipe's.", least=0)
+    startup.define_devices(values)
+    choice("engine", ["py_function", "graph"], "How the picked entry is run.")
+    switch("jit_compile", "Compile the entries with XLA.")
+    flags.DEFINE_string("run_dir", None, "Save here, and resume from here.", flag_values=values)
+    count("steps_per_loop", 100, "The steps between reports.")
+    count("checkpoint_every", 1000, "The steps between checkpoints.")
+    count("keep", 3, "How many checkpoints to keep.")
+    choice("when_exhausted", ["repeat", "drop", "stop"], "What to do when a source ends.")
+    policy_flags.define(values)
+    count("local_workers", None, "Start a cluster of this many processes on this machine.")
+    switch("slurm", "Join a cluster from Slurm's environment. TF_CONFIG needs no flag.")
+    meaning = "The seconds to wait for another worker."
+    flags.DEFINE_float("cluster_timeout", 300.0, meaning, 1.0, flag_values=values)
+    switch("json", "Print one JSON object, and nothing else, on standard output.")
+    startup.define_verbose(values)
+
+
+def execute(values: flags.FlagValues, arguments: list[str]) -> None:
+    rest = parsing.parse_known(values, arguments)
+    if named := _take_recipe(rest):
+        values.recipe = named
+    recipe = recipe_lookup.find(values.recipe)
+    if recipe.is_built_in:
+        parsing.refuse_extra(rest, values)
+    policy_flags.check_name(values)
+    devices = startup.parse_devices(values.devices)
+    if local_cluster.worker_index() is not None:
+        local_cluster.exit_with_parent()
+    elif values.local_workers:
+        workers.launch(values.local_workers, ["run", *arguments])
+        return
+    startup.load_tensorflow(values.verbose)
+    import keras
+
+    from distdispatch.cli import jobs
+
+    strategy = jobs.make_strategy(devices, values)
+    with (
+        _stdout_to_stderr()
+        if values.json or not jobs.is_chief(strategy)
+        else contextlib.nullcontext()
+    ):
+        # Datasets and initialisers take their seeds from this when they are made.
+        keras.utils.set_random_seed(values.seed % 2**32)
+        known = set(flags.FLAGS)
+        function = recipe.load()
+        own_flags = _parse_own_flags(values, [f for f in flags.FLAGS if f not in known], rest)
+        with strategy.scope():
+            job = function()
+        if not isinstance(job, Job):
+            raise TypeError(f"The recipe {values.recipe} returned {job!r}. Return a dd.Job.")
+        if values.steps is None:
+            values.steps = _TRAINING_STEPS if job.steps is None and job.train else job.steps
+        policy = policy_flags.resolve(values, values.steps, job.policy)
+        if values.policy == "annealed":
+            values.anneal_steps = vars(policy)["steps"]  # So that a longer replay anneals alike.
+        recorded = {name: values[name].value for name in values if name not in _NOT_RECORDED}
+        outcome = jobs.run(job, strategy, policy, values, flagfiles.to_text(recorded) + own_flags)
+    if jobs.is_chief(strategy):
+        print(json.dumps(outcome.for_json())) if values.json else summary.show(outcome)
+
+
+def _take_recipe(rest: list[str]) -> str | None:
+    """Removes the recipe's name from among the recipe's own flags and their values."""
+    for index, argument in enumerate(rest):
+        may_be_value = index > 0 and rest[index - 1].startswith("-") and "=" not in rest[index - 1]
+        if not argument.startswith("-") and (not may_be_value or ".py:" in argument):
+            return rest.pop(index)
+    return None
+
+
+def _parse_own_flags(values: flags.FlagValues, names: list[str], rest: list[str]) -> str:
+    """Sets the absl flags that the recipe defined, and returns them as lines of a flagfile."""
+    own = flags.FlagValues()
+    for name in names:
+        own[name] = flags.FLAGS[name]
+    for name in names:
+        if name in values:
+            raise UsageError(f"The recipe defines --{name}, which is the launcher's. Rename it.")
+    parsing.refuse_extra(parsing.parse_known(own, rest), [*values, *names])
+    parsing.parse_known(flags.FLAGS, [])  # Marks them as parsed, and runs their validators.
+    return "".join(f"{line}\n" for name in names if (line := own[name].serialize()))
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,105 @@
+"""Several machines, through TensorFlow's MultiWorkerMirroredStrategy."""
+
+import errno
+import os
+import signal
+import socket
+import threading
+
+import tensorflow as tf
+
+from distdispatch.devices import internals, local, thread_pool
+from distdispatch.devices.cluster_config import ClusterConfig, parse_tf_config
+from distdispatch.devices.exchange import Exchange
+from distdispatch.devices.replicas import Replicas
+from distdispatch.settings import positive_number
+from distdispatch.text import listing
+
+_joined: list[tf.distribute.MultiWorkerMirroredStrategy] = []
+
+
+def cluster_strategy(
+    *, timeout: float = 300.0, slurm: bool = False
+) -> tf.distribute.MultiWorkerMirroredStrategy:
+    """Joins the cluster that TF_CONFIG describes, and waits for the other workers.
+
+    Call it before any other TensorFlow operation. A later call returns the same strategy.
+
+    Args:
+        timeout: The seconds to wait for another worker, at the start and in each step.
+        slurm: Whether to read Slurm's environment instead of TF_CONFIG.
+    """
+    timeout = positive_number("timeout", timeout)
+    if _joined:
+        return _joined[0]
+    config = _from_slurm() if slurm else parse_tf_config(os.environ.get("TF_CONFIG", ""))
+    if internals.has_started():
+        raise RuntimeError(
+            "Cannot join a cluster: TensorFlow has already started. Call dd.cluster_strategy() "
+            "before the first tensor, variable, model or dataset is made."
+        )
+    _require_free_port(config.address)
+    gpus = local.gpu_count()
+    local.grow_gpu_memory()
+    thread_pool.reserve(max(gpus, 1))
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(config.jobs),
+        task_type=config.job,
+        task_id=config.index,
+        num_accelerators={"GPU": gpus},
+    )
+    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
+    internals.limit_cluster_waits(config.jobs, timeout)
+    try:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    except tf.errors.OpError as error:
+        raise ConnectionError(
+            f"Not all of {listing(config.others)} joined within {timeout:g} s. Check that every "
+            "worker was started, with the same cluster, and can be reached."
+        ) from error
+    finally:
+        # TensorFlow has installed a handler of its own, which would swallow SIGTERM.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    _joined.append(strategy)
+    return strategy
+
+
+def replica_names(strategy: tf.distribute.Strategy) -> list[str]:
+    """Names every replica: `CPU:0` on one machine, `/job:worker/task:1/device:CPU:0` on several."""
+    replicas = Replicas(strategy)
+    specs = [tf.DeviceSpec.from_string(device) for device in replicas.devices]
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return [f"{spec.device_type}:{spec.device_index}" for spec in specs]
+    mine = [spec.replace(replica=None).to_string() for spec in specs]
+    return [name for names in Exchange(replicas).share(mine) for name in names]
+
+
+def _from_slurm() -> ClusterConfig:
+    try:
+        tasks, job = (int(os.environ[f"SLURM_{name}"]) for name in ("STEP_NUM_TASKS", "JOB_ID"))
+        # Slurm hands out the GPUs; these counts only make the resolver list every task.
+        resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
+            port_base=20_000 + job % 10_000,
+            gpus_per_node=tasks,
+            gpus_per_task=1,
+            auto_set_gpu=False,
+        )
+    except (KeyError, RuntimeError) as error:
+        raise ValueError(f"Slurm's environment lacks {error}. Start the job with srun.") from None
+    jobs = resolver.cluster_spec().as_dict()
+    return ClusterConfig(jobs, *resolver.get_task_info())
+
+
+def _require_free_port(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host if host in ("127.0.0.1", "localhost") else "", int(port)))
+        except OSError as error:
+            cause = "is in use" if error.errno == errno.EADDRINUSE else f"is closed ({error})"
+            raise OSError(
+                f"This worker's port, {address}, {cause}. End the process that holds it, or "
+                "choose another port."
+            ) from None

@@ -1,0 +1,27 @@
+"""The UCI handwritten digits (Alpaydin and Kaynak, CC BY 4.0) that the recipes share."""
+
+from importlib import resources
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from distdispatch.policies import draws
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def load() -> tuple[Split, Split]:
+    """Returns (pixels in [0, 1], labels) for training, and for a fixed held-out fifth."""
+    with (resources.files(__package__) / "data/digits.npz").open("rb") as file:
+        arrays = np.load(file)
+        pixels = arrays["images"].reshape(-1, 64).astype(np.float32) / 16
+        labels = arrays["labels"].astype(np.int32)
+    held_out, rest = np.split(draws.permutation(0, 0, len(labels)), [len(labels) // 5])
+    return (pixels[rest], labels[rest]), (pixels[held_out], labels[held_out])
+
+
+def shuffled(arrays: Any, batch_size: int = 64) -> tf.data.Dataset:
+    """Batches for training. The seed makes a resumed run exact."""
+    rows = tf.data.Dataset.from_tensor_slices(arrays)
+    return rows.shuffle(len(rows), seed=1).batch(batch_size, drop_remainder=True)

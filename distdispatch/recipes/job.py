@@ -1,0 +1,44 @@
+"""What a recipe hands to the launcher."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from distdispatch.policies import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Entries, their data, and settings that flags can override.
+
+    Attributes:
+        train: Whether it runs through the Trainer; otherwise through the Dispatcher.
+        steps: `None` means 1,000 for training, and otherwise until the data ends.
+        eval_data: Evaluated after training.
+        on_result: Called with each `Result` of a job that does not train.
+        combine: The Dispatcher's `combine`.
+        callbacks: The Trainer's callbacks.
+        on_finish: Called at the end with the run directory, or None where there is none to write
+            to. What it returns, `{name: {metric: value}}`, is added to the evaluation.
+    """
+
+    registry: Mapping[str, Any]
+    data: Any
+    _: dataclasses.KW_ONLY
+    train: bool = False
+    steps: int | None = None
+    policy: Policy | None = None
+    eval_data: Any = None
+    on_result: Callable[[Any], Any] | None = None
+    combine: str = "concat"
+    callbacks: Sequence[Callable[[Any], Any]] = ()
+    on_finish: Callable[[Path | None], Mapping[str, Mapping[str, Any]] | None] | None = None
+
+    def __post_init__(self) -> None:
+        unused = ("on_result",) if self.train else ("eval_data", "callbacks")
+        for field in unused:
+            if (value := getattr(self, field)) is not None and not (
+                field == "callbacks" and not value
+            ):
+                raise ValueError(f"A Job with train={self.train} does not use {field}. Remove one.")

@@ -1,0 +1,36 @@
+import gc
+import itertools
+
+import pytest
+
+pytest_plugins = ["pytester"]
+
+# Devices, engine and XLA. Each value appears at least once; --all-modes runs every combination.
+MODES = [(2, "py_function", False), (4, "graph", False), (2, "graph", True)]
+ALL_MODES = list(itertools.product([1, 2, 4], ["py_function", "graph"], [False, True]))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-modes", action="store_true", help="Train in every mode.")
+
+
+def pytest_generate_tests(metafunc):
+    if "mode" in metafunc.fixturenames:
+        modes = ALL_MODES if metafunc.config.getoption("--all-modes") else MODES
+        ids = [f"{count}dev-{engine}{'-xla' * jit}" for count, engine, jit in modes]
+        metafunc.parametrize("mode", modes, indirect=True, ids=ids)
+
+
+@pytest.fixture
+def mode(request):
+    """Keyword arguments for a Trainer."""
+    from tests.toys import strategy_of
+
+    count, engine, jit_compile = request.param
+    return {"strategy": strategy_of(count), "engine": engine, "jit_compile": jit_compile}
+
+
+@pytest.fixture(autouse=True)
+def _keep_old_graphs():
+    yield
+    gc.freeze()  # TensorFlow takes longer to free a test's graphs than to run the test.
