@@ -137,6 +137,8 @@ class Step:
             self._metrics.take()
 
     def _update(self, work: Contribution, summed: list[Any], rows: list[Any], slot: int) -> Any:
+        if self.jit_compile:  # Keras's ops cannot take a tensor of the enclosing graph.
+            summed, rows = tf.nest.map_structure(tf.identity, (summed, rows))
         report, gradients, changes = work.unpack(summed)
         for variable, change in changes:
             self._replicas.component(scopes.storage(variable), slot).assign_add(change)

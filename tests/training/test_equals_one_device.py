@@ -106,6 +106,7 @@ CASES = {
     "ignored_class": (lambda: tagger("sgd", mask=False, ignore_class=0), (TOKENS, TAGS)),
     "several_ends": (several_ends, ({"x": X, "tokens": TOKENS}, {"tags": TAGS, "y": Y})),
     "own_loss": (own_loss, (X, Y)),
+    "too_large_to_pack": (lambda: single(stack(layers.Dense(11_000), layers.Dense(1))), (X, Y)),
 }
 BUILT_IN = [
     kind
