@@ -5,7 +5,9 @@ upstream changes.
 """
 
 import contextlib
+import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,9 +15,12 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import converter
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import control_flow_util
+
+_this_thread = threading.local()
 
 # TensorFlow
 
@@ -55,8 +60,28 @@ def reduces_on_one_device(strategy: Any) -> bool:
 
 def flat_caller(function: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
     """Calls a concrete function on flat tensors. The public call costs as much as a small step."""
-    call, captures = function.inference_fn.call_flat, function.captured_inputs
-    return lambda tensors: call(*tensors, *captures) or ()
+    atomic, captures, runtime = function.inference_fn, function.captured_inputs, context.context()
+    name, outputs = atomic.name.decode(), len(function.outputs)
+    options = tuple(itertools.chain(*runtime.function_call_options.as_attrs().items()))
+
+    def call(tensors: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        try:
+            return execute.execute(name, outputs, tensors + captures, options, runtime) or ()
+        except tf.errors.OpError:
+            with atomic_function.InterpolateRuntimeError(atomic):  # Adds where the op was made.
+                raise
+
+    return call
+
+
+def keep_thread_state() -> None:
+    """Lets the calling pool thread keep its Python thread state after a py_function returns.
+
+    Otherwise every call rebuilds TensorFlow's thread-local state, which doubles its cost.
+    """
+    if not hasattr(_this_thread, "is_kept"):
+        _this_thread.is_kept = True
+        ctypes.pythonapi.PyGILState_Ensure()
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -236,9 +261,6 @@ def global_seeds_from(generator: Any) -> Iterator[None]:
         global_state.set_global_attribute("global_seed_generator", before)
 
 
-_reduction_hook = threading.local()
-
-
 @contextlib.contextmanager
 def loss_reductions_through(hook: Callable[..., Any] | None) -> Iterator[None]:
     """Passes each Keras loss on this thread through `hook(loss, values, weight, mask, reduction)`.
@@ -246,12 +268,12 @@ def loss_reductions_through(hook: Callable[..., Any] | None) -> Iterator[None]:
     `compute_loss` returns one scalar, whose terms each need their own share of the global batch.
     """
     _install_reduction_hook()
-    before = getattr(_reduction_hook, "current", None)
-    _reduction_hook.current = hook
+    before = getattr(_this_thread, "loss_hook", None)
+    _this_thread.loss_hook = hook
     try:
         yield
     finally:
-        _reduction_hook.current = before
+        _this_thread.loss_hook = before
 
 
 @functools.cache
@@ -269,7 +291,7 @@ def _install_reduction_hook() -> None:
         **options: Any,
     ) -> Any:
         loss = original(values, sample_weight, mask, reduction, **options)
-        hook = getattr(_reduction_hook, "current", None)
+        hook = getattr(_this_thread, "loss_hook", None)
         return hook(loss, values, sample_weight, mask, reduction) if hook else loss
 
     module.reduce_weighted_values = reduce

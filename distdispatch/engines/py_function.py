@@ -19,11 +19,11 @@ class _Callers:
         self._lock = threading.Lock()
         self._count = 0
 
-    def try_enter(self, replicas: int) -> bool:
+    def try_enter(self, replicas: int, pool: int) -> bool:
         with self._lock:
             # The first caller needs one other thread. Further ones leave the replicas theirs.
             needed = max(replicas, 1) if self._count else 1
-            entered = self._count + 1 + needed <= thread_pool.size()
+            entered = self._count + 1 + needed <= pool
             self._count += entered
             return entered
 
@@ -44,6 +44,7 @@ class PyFunctionEngine:
 
     def __init__(self, replicas: int) -> None:
         self._replicas = replicas
+        self._pool = thread_pool.size()
         self._idle: list[_Carrier] = []
 
     def call(self, job: Callable[[], _Result]) -> _Result:
@@ -56,7 +57,7 @@ class PyFunctionEngine:
         self._carry(job, repeat=True)
 
     def _carry(self, job: Callable[[], Any], repeat: bool) -> Any:
-        if not _callers.try_enter(self._replicas):
+        if not _callers.try_enter(self._replicas, self._pool):
             while (result := job()) and repeat:
                 pass
             return result
@@ -81,22 +82,30 @@ class _Carrier:
         state: dict[str, Any] = {}
         answers = {True: tf.constant(True), False: tf.constant(False)}
 
-        def work() -> tf.Tensor:
+        def work() -> None:
+            internals.keep_thread_state()
             try:
                 state["result"] = state["job"]()
             except BaseException as error:
-                state["error"] = error
-                return answers[False]
-            return answers[state["result"] is True]
+                state["result"], state["error"] = False, error
+
+        def work_and_answer() -> tf.Tensor:
+            work()
+            return answers[bool(state["result"])]
+
+        def once() -> None:
+            tf.py_function(work, [], [])
 
         def step() -> tf.Tensor:
-            return tf.ensure_shape(tf.py_function(work, [], tf.bool), [])
+            goes_on = tf.py_function(work_and_answer, [], tf.bool)
+            goes_on.set_shape([])
+            return goes_on
 
         def loop() -> None:
             tf.while_loop(lambda more: more, lambda _: [step()], [True], parallel_iterations=1)
 
         self._state = state
-        self._bodies = {False: step, True: loop}
+        self._bodies = {False: once, True: loop}
         self._graphs: dict[bool, Any] = {}
 
     def carry(self, job: Callable[[], Any], repeat: bool) -> Any:
