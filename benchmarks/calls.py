@@ -19,7 +19,9 @@ def hand_written(strategy: Any, functions: list[Any]) -> Callable[[tf.Tensor], t
     def across(function: Any) -> Any:
         @tf.function(input_signature=[tf.TensorSpec([None, 64])])
         def call(x: tf.Tensor) -> tf.Tensor:
-            parts = tf.split(x, (tf.shape(x)[0] + tf.range(replicas)[::-1]) // replicas, num=replicas)
+            parts = tf.split(
+                x, (tf.shape(x)[0] + tf.range(replicas)[::-1]) // replicas, num=replicas
+            )
             shards = strategy.experimental_distribute_values_from_function(
                 lambda context: parts[context.replica_id_in_sync_group]
             )
@@ -43,8 +45,13 @@ def main() -> None:
         models = [keras.Sequential([keras.Input((64,)), *layers]) for layers in sizes]
     x = tf.random.normal((64, 64))
     print(f"{machine()}\n\n| Entries | Way | µs per call | Ratio |\n|---|---|---|---|")
-    for kind, functions in {"small models": models, "one op": [tf.sin, tf.cos, tf.abs, tf.square]}.items():
-        entries = {str(i): f if kind != "one op" else tf.function(f) for i, f in enumerate(functions)}
+    for kind, functions in {
+        "small models": models,
+        "one op": [tf.sin, tf.cos, tf.abs, tf.square],
+    }.items():
+        entries = {
+            str(i): f if kind != "one op" else tf.function(f) for i, f in enumerate(functions)
+        }
         ways = {"hand-written": hand_written(strategy, functions)}
         for engine in ("py_function", "graph"):
             ways[engine] = dd.Dispatcher(entries, strategy=strategy, engine=engine)

@@ -18,9 +18,15 @@ def main(name: str, model: str, task_count: str, devices: str) -> None:
     keras = __import__("tf_keras" if name == "garden" else "keras")
     with strategy.scope():
         models = workload.models(keras, tasks)
-    make = functools.partial(contenders.ours, name) if name in contenders.OURS else getattr(contenders, name)
+    make = (
+        functools.partial(contenders.ours, name)
+        if name in contenders.OURS
+        else getattr(contenders, name)
+    )
     made = []
-    first = seconds(lambda: made.append(make(strategy, workload, models))) + seconds(lambda: made[0](1))
+    first = seconds(lambda: made.append(make(strategy, workload, models))) + seconds(
+        lambda: made[0](1)
+    )
     advance, memory = made[0], {1: peak_megabytes()}
     if name in contenders.OURS:
         # Runs until every task has been picked, so that no turn includes tracing.

@@ -19,7 +19,9 @@ OURS = {
 }
 
 
-def ours(name: str, strategy: Any, workload: Workload, models: list[Any], **options: Any) -> Advance:
+def ours(
+    name: str, strategy: Any, workload: Workload, models: list[Any], **options: Any
+) -> Advance:
     import keras
 
     with strategy.scope():
@@ -55,7 +57,9 @@ def alone(strategy: Any, workload: Workload, models: list[Any]) -> Advance:
     iterator = iter(workload.dataset(0))
 
     def shard(batch: Any) -> Any:
-        parts = [tf.split(leaf, _sizes(workload.batch, strategy.num_replicas_in_sync)) for leaf in batch]
+        parts = [
+            tf.split(leaf, _sizes(workload.batch, strategy.num_replicas_in_sync)) for leaf in batch
+        ]
         return strategy.experimental_distribute_values_from_function(
             lambda context: [part[context.replica_id_in_sync_group] for part in parts]
         )
@@ -78,7 +82,12 @@ def garden(strategy: Any, workload: Workload, models: list[Any]) -> Advance:
     """Model Garden's interleaving trainer, on tf_keras models."""
     import tf_keras
     from official.core import base_task, config_definitions
-    from official.modeling.multitask import base_model, interleaving_trainer, multitask, task_sampler
+    from official.modeling.multitask import (
+        base_model,
+        interleaving_trainer,
+        multitask,
+        task_sampler,
+    )
 
     class Task(base_task.Task):
         def build_inputs(self, params: Any, input_context: Any = None) -> tf.data.Dataset:
@@ -86,7 +95,9 @@ def garden(strategy: Any, workload: Workload, models: list[Any]) -> Advance:
             return workload.dataset(int(self.name[1:])).rebatch(per_replica, drop_remainder=True)
 
         def build_losses(self, labels: Any, model_outputs: Any, aux_losses: Any = None) -> Any:
-            return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model_outputs))
+            return tf.reduce_mean(
+                tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model_outputs)
+            )
 
     class Models(base_model.MultiTaskBaseModel):
         def _instantiate_sub_tasks(self) -> dict[str, Any]:

@@ -24,7 +24,9 @@ def in_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[s
 
 def spread(values: Sequence[float], scale: float = 1.0, digits: int = 0) -> str:
     """The median, with the least and the most."""
-    middle, least, most = (f"{f(values) * scale:,.{digits}f}" for f in (statistics.median, min, max))
+    middle, least, most = (
+        f"{f(values) * scale:,.{digits}f}" for f in (statistics.median, min, max)
+    )
     return f"{middle} ({least} to {most})" if len(values) > 1 else middle
 
 

@@ -114,16 +114,26 @@ def _ask(process: Any, steps: int | None) -> dict[str, Any]:
 
 def _report(figures: dict[Key, dict[str, list[Any]]]) -> None:
     print(f"{machine()}. Median (least to most).\n{SKIPPED}\n")
-    print("| Model | Tasks | Contender | Step, µs | First step, s | Peak memory, MB |\n" + "|---" * 6 + "|")
+    print(
+        "| Model | Tasks | Contender | Step, µs | First step, s | Peak memory, MB |\n"
+        + "|---" * 6
+        + "|"
+    )
     for (model, tasks, name), found in figures.items():
-        cells = spread(found["step"], 1e6), spread(found["first"], digits=1), spread(found["memory"])
+        cells = (
+            spread(found["step"], 1e6),
+            spread(found["first"], digits=1),
+            spread(found["memory"]),
+        )
         print(f"| {model} | {tasks} | {name} | {' | '.join(cells)} |")
     print("\n| Figure | Ours | Against | Ratio | Target |\n" + "|---" * 5 + "|")
     for figure, ours, theirs, most in TARGETS:
         if ours in figures and theirs in figures:
             value = ratio(figures[ours][figure], figures[theirs][figure])
             names = " | ".join(" ".join(map(str, key)) for key in (ours, theirs))
-            print(f"| {figure} | {names} | {value:.3f} | {most}{'' if value <= most else ', missed'} |")
+            print(
+                f"| {figure} | {names} | {value:.3f} | {most}{'' if value <= most else ', missed'} |"
+            )
     for key in (key for key in figures if key[1] == 640):
         sizes = figures[key]["memory_by_tasks"][0]
         print(f"\n{key}: MB by tasks run:", {tasks: round(size) for tasks, size in sizes.items()})
@@ -137,7 +147,12 @@ def _plot(figures: dict[Key, dict[str, list[Any]]], path: Path) -> None:
     for name in EVERYONE:
         keys = [key for key in figures if key[0] == "small" and key[2] == name]
         times = [statistics.median(figures[key]["step"]) * 1e6 for key in keys]
-        axes.loglog([key[1] for key in keys], times, "o--" if name in ("chain", "garden") else "o-", label=name)
+        axes.loglog(
+            [key[1] for key in keys],
+            times,
+            "o--" if name in ("chain", "garden") else "o-",
+            label=name,
+        )
     axes.set(xlabel="tasks", ylabel="µs per step", title="Small model")
     axes.set_xticks([4, 64, 640], ["4", "64", "640"])
     axes.legend()

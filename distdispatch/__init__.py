@@ -20,7 +20,11 @@ if TYPE_CHECKING:
     from distdispatch.training.objective import Objective
     from distdispatch.training.report import Report
     from distdispatch.training.trainer import Trainer
-    from distdispatch.weights import FuseReport, Source, load_into, merge, open_weights
+    from distdispatch.weights.conflicts import FuseReport
+    from distdispatch.weights.loading import load_into
+    from distdispatch.weights.merging import merge
+    from distdispatch.weights.opening import open_weights
+    from distdispatch.weights.source import Source
 
 __version__ = "0.1.0"
 
@@ -55,7 +59,7 @@ _SUBMODULES = ("layers", "policies", "testing")
 _HOMES = {
     "Dispatcher": "dispatcher",
     "Feeder": "feeding",
-    "FuseReport": "weights",
+    "FuseReport": "weights.conflicts",
     "Job": "recipes.job",
     "ModelGroup": "group",
     "Objective": "training.objective",
@@ -64,13 +68,13 @@ _HOMES = {
     "Registry": "registry",
     "Report": "training.report",
     "Result": "dispatcher",
-    "Source": "weights",
+    "Source": "weights.source",
     "Trainer": "training.trainer",
     "cluster_strategy": "devices.cluster",
-    "load_into": "weights",
-    "merge": "weights",
+    "load_into": "weights.loading",
+    "merge": "weights.merging",
     "mirrored_strategy": "devices.local",
-    "open_weights": "weights",
+    "open_weights": "weights.opening",
     "plan": "policies.planning",
     "probabilities": "policies.planning",
     "slices": "feeding",

@@ -295,3 +295,24 @@ def _install_reduction_hook() -> None:
         return hook(loss, values, sample_weight, mask, reduction) if hook else loss
 
     module.reduce_weighted_values = reduce
+
+
+def saved_layout(model: Any) -> tuple[dict[str, str | None], dict[int, str]]:
+    """Returns what `save_weights` would store: layers' names by key, and keys by variable id."""
+    from keras.src.saving import saving_lib
+
+    names: dict[str, str | None] = {}
+    groups: dict[str, dict[str, Any]] = {}
+
+    class Store:
+        def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Any]:
+            key = path.replace("\\", "/")
+            names[key] = (metadata or {}).get("name")
+            return groups.setdefault(key, {})
+
+    saving_lib._save_state(model, Store(), None, "", set())
+    return names, {
+        id(variable): f"{key}/vars/{position}".lstrip("/")
+        for key, group in groups.items()
+        for position, variable in group.items()
+    }

@@ -1,0 +1,69 @@
+"""`distdispatch inspect`: what a weights file holds, from its metadata alone."""
+
+import json
+from pathlib import Path
+
+from absl import flags
+
+from distdispatch.cli import parsing, startup
+from distdispatch.cli.errors import UsageError
+from distdispatch.cli.tables import print_table
+from distdispatch.weights import opening, paths
+
+USAGE = "distdispatch inspect PATH [flags]"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
+    startup.define_verbose(values)
+
+
+def execute(values: flags.FlagValues, arguments: list[str]) -> None:
+    given = parsing.parse_known(values, arguments)
+    parsing.refuse_unknown(given, values)
+    if len(given) != 1:
+        raise UsageError(f"Give one path. Usage: {USAGE}")
+    prepare_to_read(given[0], values.verbose)
+    with opening.open_weights(given[0]) as file:
+        tensors = list(file.tensors.values())
+    count, size = sum(t.size for t in tensors), sum(t.nbytes for t in tensors)
+    if values.json:
+        listed = [
+            {
+                "name": t.name,
+                "layer_name": t.layer_name,
+                "shape": t.shape,
+                "dtype": t.dtype,
+                "optimizer_state": t.is_optimizer,
+            }
+            for t in tensors
+        ]
+        print(
+            json.dumps({"format": file.format, "tensors": listed, "values": count, "bytes": size})
+        )
+        return
+    rows = [
+        (
+            t.name,
+            t.shape,
+            t.dtype,
+            "(optimizer state)"
+            if t.is_optimizer
+            else t.layer_name
+            if t.layer_name not in (None, t.name)
+            else "",
+        )
+        for t in tensors
+    ]
+    print_table(["name", "shape", "dtype", "layer name" * any(row[3] for row in rows)], rows, [])
+    print(f"{file.format}: {len(tensors):,} tensors, {count:,} values, {size:,} bytes")
+
+
+def prepare_to_read(path: str, verbose: bool) -> None:
+    """Reports a wrong path as wrong usage, and starts TensorFlow quietly if the file needs it."""
+    try:
+        resolved = paths.resolve(Path(path).expanduser())
+    except FileNotFoundError as error:
+        raise UsageError(str(error)) from None
+    if opening.is_checkpoint(resolved):
+        startup.load_tensorflow(verbose)

@@ -1,0 +1,55 @@
+"""What the Keras 2 and Keras 3 formats share: HDF5, read without leaving the file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from distdispatch.weights import tensors
+from distdispatch.weights.tensors import Tensor, UnreadableError, WeightFile
+
+
+class Hdf5File(WeightFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        # Keys, not datasets: each open dataset costs HDF5 tens of kilobytes.
+        self._keys: dict[str, tuple[h5py.File, str]] = {}
+
+    def _root(self, file: Any) -> h5py.File:
+        # Locking fails on some network file systems, and a reader needs none.
+        options = {"locking": False} if isinstance(file, Path) else {}
+        return self._open.enter_context(h5py.File(file, "r", **options))
+
+    def _walk(self, root: h5py.File) -> Iterator[tuple[str, Any]]:
+        """Yields each group and dataset with its name, parents first."""
+        links: list[tuple[str, Any]] = []
+        root.visititems_links(lambda key, link: links.append((key, link)))
+        for key, link in links:
+            if not isinstance(link, h5py.HardLink):
+                raise UnreadableError(self.path, f"{key!r} is a link, and links are not followed")
+            yield tensors.plain_name(key), root[key]
+
+    def _describe(self, name: str, dataset: h5py.Dataset, **fields: Any) -> None:
+        if dataset.is_virtual or dataset.external:
+            raise UnreadableError(self.path, f"{name!r} links to data in another file")
+        is_text = h5py.check_string_dtype(dataset.dtype)
+        dtype = "string" if is_text else tensors.dtype_name(dataset.dtype)
+        tensor = Tensor(name, dataset.shape, dtype, **fields)
+        ratio = tensors.MOST_COMPRESSION if dataset.compression else 1
+        stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
+        self._require_room([tensor], stored * ratio)
+        self._add(tensor)
+        self._keys[name] = dataset.file, dataset.name
+
+    def _read(self, name: str) -> np.ndarray:
+        root, key = self._keys[name]
+        array = tensors.as_array(root[key][...])
+        if self.tensors[name].dtype == "bfloat16":
+            return array.view("bfloat16")
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,142 @@
+"""A model's layers as a tree, and whether two such trees have one structure."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from distdispatch.weights import layer_names
+from distdispatch.weights.tensors import Link, Place, Tensor
+
+
+@dataclasses.dataclass(eq=False)
+class Layer:
+    link: Link
+    parent: "Layer | None" = None
+    kind: str | None = None
+    is_named: bool = False  # Someone chose its name.
+    children: dict[Link, "Layer"] = dataclasses.field(default_factory=dict)
+    variables: dict[Tensor, Place] = dataclasses.field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.link.label
+
+    @property
+    def is_model(self) -> bool:
+        return self.kind in layer_names.MODEL_KINDS
+
+    @property
+    def lineage(self) -> list["Layer"]:
+        """The layers from below the root down to this one."""
+        return [*self.parent.lineage, self] if self.parent else []
+
+    @property
+    def path(self) -> str:
+        return "/".join(layer.name for layer in self.lineage)
+
+    def descendants(self) -> Iterator["Layer"]:
+        for child in self.children.values():
+            yield child
+            yield from child.descendants()
+
+    def tensors(self) -> Iterator[Tensor]:
+        for layer in (self, *self.descendants()):
+            yield from layer.variables
+
+
+def build(places: Mapping[Tensor, Place], model_name: str | None, kinds: set[str]) -> Layer:
+    root = Layer(Link(model_name))
+    for tensor, place in places.items():
+        layer = root
+        for link in place.chain:
+            if link not in layer.children:
+                kind, is_named = (
+                    layer_names.kind_of(link, kinds),
+                    layer_names.is_identity(link, kinds),
+                )
+                layer.children[link] = Layer(link, layer, kind, is_named)
+            layer = layer.children[link]
+        layer.variables[tensor] = place
+    return root
+
+
+class Structures:
+    """Lines up the layers of two trees by class and order."""
+
+    def __init__(self, one: Layer, other: Layer) -> None:
+        self._names = [
+            {layer.name for layer in r.descendants() if layer.is_named} for r in (one, other)
+        ]
+
+    def may_be_same(self, one: Layer, other: Layer) -> bool:
+        """Whether the names of two layers in the same position allow them to be one."""
+        if one.name == other.name:
+            return True
+        if one.link.pinned or other.link.pinned:
+            return False
+        if one.is_named and other.is_named:
+            # Under an attribute no class is stored, so a custom layer's automatic name looks chosen.
+            stems = {layer_names.split_number(layer.name)[0] for layer in (one, other)}
+            return (
+                one.kind is None and other.kind is None and bool(one.link.key) and len(stems) == 1
+            )
+        return not (
+            (one.is_named and one.name in self._names[1])
+            or (other.is_named and other.name in self._names[0])
+        )
+
+    def aligned(self, one: Layer, other: Layer) -> list[tuple[Layer, Layer]] | None:
+        """Pairs the layers inside two layers, or returns None unless the whole structure agrees."""
+        ones, others = list(one.children.values()), list(other.children.values())
+        if all(layer.link.key for layer in (*ones, *others)):
+            return self._checked(_by_key(ones, others))
+        pairs = self._checked(_by_class(ones, others))
+        if pairs is None:  # Most formats do not record which nested model holds a layer.
+            pairs = self._checked(_by_class(_unnested(ones, others), _unnested(others, ones)))
+        return pairs
+
+    def _checked(self, pairs: list[tuple[Layer, Layer]] | None) -> list[tuple[Layer, Layer]] | None:
+        for one, other in pairs or ():
+            if one.is_named and one.name == other.name:
+                continue
+            agrees = self.may_be_same(one, other) and bool(one.variables) == bool(other.variables)
+            if not agrees or self.aligned(one, other) is None:
+                return None
+        return pairs
+
+
+def _by_key(ones: list[Layer], others: list[Layer]) -> list[tuple[Layer, Layer]] | None:
+    keyed = {layer.link.key: layer for layer in others}
+    if not len(ones) == len(others) == len(keyed) or {one.link.key for one in ones} != set(keyed):
+        return None
+    return [(one, keyed[one.link.key]) for one in ones]
+
+
+def _by_class(ones: list[Layer], others: list[Layer]) -> list[tuple[Layer, Layer]] | None:
+    named = {layer.name: layer for layer in others}
+    pairs = [(one, named[one.name]) for one in ones if one.is_named and one.name in named]
+    paired = {layer for pair in pairs for layer in pair}
+    classes: dict[str | None, tuple[list[Layer], list[Layer]]] = collections.defaultdict(
+        lambda: ([], [])
+    )
+    for side, layers in enumerate((ones, others)):
+        for layer in layers:
+            if layer not in paired:
+                classes["model" if layer.is_model else layer.kind][side].append(layer)
+    for kind, (left, right) in classes.items():
+        if kind is None or len(left) != len(right):
+            return None
+        # Automatic numbers give the order of creation, which files keep when they lose the model's.
+        if all(layer.link.name and not layer.is_named for layer in (*left, *right)):
+            for layers in (left, right):
+                layers.sort(key=lambda layer: layer_names.split_number(layer.name)[1])
+        pairs += zip(left, right, strict=True)
+    return pairs
+
+
+def _unnested(layers: list[Layer], others: list[Layer]) -> list[Layer]:
+    names, flat = {other.name for other in others if other.is_named}, []
+    for layer in layers:
+        is_wrapper = layer.is_model and not layer.variables and layer.name not in names
+        flat += _unnested(list(layer.children.values()), others) if is_wrapper else [layer]
+    return flat

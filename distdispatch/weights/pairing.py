@@ -1,0 +1,122 @@
+"""Finds the target's variable for each tensor of one source."""
+
+import collections
+from collections.abc import Mapping
+
+from distdispatch.text import listing, suggestion
+from distdispatch.weights.matching import Matching, Side
+from distdispatch.weights.source import Selection
+from distdispatch.weights.targets import Target
+from distdispatch.weights.tensors import Tensor
+
+Pairs = dict[Tensor, Tensor]
+
+
+def pair_with_target(
+    selection: Selection, target: Target
+) -> tuple[Pairs, set[Tensor], Mapping[Tensor, str]]:
+    """Returns the pairs, those that structure decided, and why some of them do not fit."""
+    by_structure: set[Tensor] = set()
+    misfits: Mapping[Tensor, str] = {}
+    if any(tensor.place for tensor in target.variables):
+        # A rename to the very name of a variable needs no interpretation.
+        renamed = [tensor for tensor in selection.chosen if _is_spelled_out(tensor, selection)]
+        pairs = _by_name(selection, renamed, target, stored_only=True)
+        weights = [t for t in selection.tensors if not t.is_optimizer]
+        source = Side(
+            selection.label,
+            weights,
+            selection.chosen.keys() - pairs.keys(),
+            selection.file.model_name,
+        )
+        wanted = target.variables.keys() - set(pairs.values())
+        matching = Matching(
+            source, Side("the target", list(target.variables), wanted, target.model_name)
+        )
+        pairs |= {t: v for t, v in matching.pairs.items() if t in source.wanted and v in wanted}
+        pairs |= _optimizer_state(selection, target, matching.pairs)
+        by_structure, misfits = matching.by_structure, matching.misfits
+    else:
+        pairs = _by_route(selection, target) or _by_name(selection, list(selection.chosen), target)
+    if not pairs:
+        name = next(tensor.layer_name or tensor.name for tensor in selection.chosen)
+        raise ValueError(
+            f"Nothing in {selection.label} matches a variable of the target, so nothing was "
+            f"loaded. It holds {listing(t.layer_name or t.name for t in selection.chosen)}. "
+            f"Rename them. {suggestion(name, [tensor.name for tensor in target.variables])}"
+        )
+    return pairs, by_structure, misfits
+
+
+def _is_spelled_out(tensor: Tensor, selection: Selection) -> bool:
+    """Whether the rename chose the layer's own name, and left no automatic one to be trusted."""
+    owner = tensor.name.removeprefix(selection.source.prefix).rpartition("/")[0]
+    news = {new.strip("/") for new in (selection.source.rename or {}).values()}
+    return tensor.name != selection.chosen[tensor] and not news.isdisjoint(
+        [tensor.name, owner, owner.removesuffix("/vars")]
+    )
+
+
+def _by_name(
+    selection: Selection, tensors: list[Tensor], target: Target, stored_only: bool = False
+) -> Pairs:
+    known = collections.defaultdict(list)
+    for variable in target.variables:
+        for name in dict.fromkeys([variable.name, *variable.aliases]):
+            known[name].append(variable)
+    pairs: Pairs = {}
+    owners: Pairs = {}
+    # Stored names first, so that a layer name never takes a variable from them.
+    for by_layer in [False] if stored_only else [False, True]:
+        taken = set(owners)
+        for tensor in tensors:
+            name = tensor.layer_name if by_layer else tensor.name
+            found = [v for v in known.get(name or "", ()) if v not in taken and tensor not in pairs]
+            if len(found) > 1:
+                raise ValueError(
+                    f"The name {name!r} in {selection.label} is ambiguous: the target has "
+                    f"{len(found)} such variables. Give the target as a dict of distinct names."
+                )
+            if found and owners.setdefault(found[0], tensor) is not tensor:
+                raise ValueError(
+                    f"The name {name!r} is ambiguous: {selection.label} holds it as "
+                    f"{owners[found[0]].name!r} and as {tensor.name!r}. Include only one of them."
+                )
+            if found:
+                pairs[tensor] = found[0]
+    return pairs
+
+
+def _by_route(selection: Selection, target: Target) -> Pairs:
+    """Matches attributes, below the name that the module was given in `tf.train.Checkpoint`."""
+    routes = {variable.route: variable for variable in target.variables if variable.route}
+    under: dict[str, Pairs] = collections.defaultdict(dict)
+    for tensor in selection.chosen:
+        parts = tensor.route.split("/") if tensor.route else []
+        for depth in range(len(parts)):
+            if (rest := "/".join(parts[depth:])) in routes:
+                under["/".join(parts[:depth])][tensor] = routes[rest]
+                break
+    if "" in under or len(under) < 2:
+        return under.get("") or next(iter(under.values()), {})
+    raise ValueError(
+        f"The target could be any of {listing(under)} in {selection.label}, so the names are "
+        f"ambiguous. Choose one, as in include={next(iter(under)) + '/*'!r}."
+    )
+
+
+def _optimizer_state(selection: Selection, target: Target, weights: Pairs) -> Pairs:
+    """Keras stores an optimizer by position, so every weight must be where it was."""
+    state = {tensor.name: tensor for tensor in selection.chosen if tensor.is_optimizer}
+    if not state:
+        return {}
+    slots = {tensor.name: tensor for tensor in target.optimizer}
+    stored = {name for name in selection.file if name.startswith("optimizer/")}
+    in_place = sum(tensor.name in variable.aliases for tensor, variable in weights.items())
+    if not slots or stored != slots.keys() or in_place != len(target.variables):
+        raise ValueError(
+            f"The optimizer state of {selection.label} does not fit the target, so nothing was "
+            "loaded. It needs a Keras 3 file of the same model, and the same optimizer, built: "
+            "model.optimizer.build(model.trainable_variables)."
+        )
+    return {tensor: slots[name] for name, tensor in state.items() if name in slots}
