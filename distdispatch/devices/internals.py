@@ -304,7 +304,13 @@ def saved_layout(model: Any) -> tuple[dict[str, str | None], dict[int, str]]:
     names: dict[str, str | None] = {}
     groups: dict[str, dict[str, Any]] = {}
 
-    class Store:
+    class Store(saving_lib.H5IOStore):
+        def __init__(self) -> None:
+            """Opens no file."""
+
+        def __bool__(self) -> bool:
+            return True
+
         def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Any]:
             key = path.replace("\\", "/")
             names[key] = (metadata or {}).get("name")

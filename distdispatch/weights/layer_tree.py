@@ -63,7 +63,8 @@ def build(places: Mapping[Tensor, Place], model_name: str | None, kinds: set[str
 class Structures:
     """Lines up the layers of two trees by class and order."""
 
-    def __init__(self, one: Layer, other: Layer) -> None:
+    def __init__(self, one: Layer, other: Layer, exact_paths: bool) -> None:
+        self._exact_paths = exact_paths
         self._names = [
             {layer.name for layer in r.descendants() if layer.is_named} for r in (one, other)
         ]
@@ -92,8 +93,16 @@ class Structures:
             return self._checked(_by_key(ones, others))
         pairs = self._checked(_by_class(ones, others))
         if pairs is None:  # Most formats do not record which nested model holds a layer.
-            pairs = self._checked(_by_class(_unnested(ones, others), _unnested(others, ones)))
+            pairs = self._checked(_by_class(self._flat(ones, others), self._flat(others, ones)))
         return pairs
+
+    def _flat(self, layers: list[Layer], others: list[Layer]) -> list[Layer]:
+        names, flat = {other.name for other in others if other.is_named}, []
+        for layer in layers:
+            stays = layer.is_named and (self._exact_paths or layer.name in names)
+            is_wrapper = layer.is_model and not layer.variables and not stays
+            flat += self._flat(list(layer.children.values()), others) if is_wrapper else [layer]
+        return flat
 
     def _checked(self, pairs: list[tuple[Layer, Layer]] | None) -> list[tuple[Layer, Layer]] | None:
         for one, other in pairs or ():
@@ -129,14 +138,8 @@ def _by_class(ones: list[Layer], others: list[Layer]) -> list[tuple[Layer, Layer
         # Automatic numbers give the order of creation, which files keep when they lose the model's.
         if all(layer.link.name and not layer.is_named for layer in (*left, *right)):
             for layers in (left, right):
+                if len({layer.name for layer in layers}) < len(layers):
+                    return None
                 layers.sort(key=lambda layer: layer_names.split_number(layer.name)[1])
         pairs += zip(left, right, strict=True)
     return pairs
-
-
-def _unnested(layers: list[Layer], others: list[Layer]) -> list[Layer]:
-    names, flat = {other.name for other in others if other.is_named}, []
-    for layer in layers:
-        is_wrapper = layer.is_model and not layer.variables and layer.name not in names
-        flat += _unnested(list(layer.children.values()), others) if is_wrapper else [layer]
-    return flat

@@ -52,7 +52,7 @@ class Matching:
         }
         ours = layer_tree.build(places[0], source.model_name, kinds)
         theirs = layer_tree.build(places[1], target.model_name, kinds)
-        self._structures = layer_tree.Structures(ours, theirs)
+        self._structures = layer_tree.Structures(ours, theirs, exact_paths)
         self._by_name = collections.defaultdict(list)
         for layer in theirs.descendants():
             self._by_name[layer.name].append(layer)

@@ -111,7 +111,7 @@ def _optimizer_state(selection: Selection, target: Target, weights: Pairs) -> Pa
     if not state:
         return {}
     slots = {tensor.name: tensor for tensor in target.optimizer}
-    stored = {name for name in selection.file if name.startswith("optimizer/")}
+    stored = {name for name in selection.file if name.startswith("optimizer/vars/")}
     in_place = sum(tensor.name in variable.aliases for tensor, variable in weights.items())
     if not slots or stored != slots.keys() or in_place != len(target.variables):
         raise ValueError(

@@ -27,7 +27,7 @@ def prefixed(tensor: Tensor, prefix: str) -> Tensor:
         *folders, glued = prefix.split("/")
         if glued:
             place = _replace_parts(place, 0, 1, glued + place.parts[0])
-        place = place._replace(chain=(*(Link(f, pinned=True) for f in folders), *place.chain))
+        place = place._replace(chain=(*map(Link.folder, folders), *place.chain))
     route = tensor.route and prefix + tensor.route
     return dataclasses.replace(tensor, name=prefix + tensor.name, place=place, route=route)
 

@@ -75,11 +75,12 @@ class Selection:
         renames = {plain_name(old).strip("/"): new for old, new in (source.rename or {}).items()}
         self.tensors: list[Tensor] = []
         self.chosen: dict[Tensor, str] = {}
+        folders = set(map(_folder, taken))
         unused, owners = dict(renames), dict[str, str]()
         for tensor in stored:
             old, new = renaming.renamed(tensor, renames)
             new = renaming.prefixed(new, source.prefix)
-            if tensor in taken or self.file.is_one_model:
+            if tensor in taken or (self.file.is_one_model and _folder(tensor) in folders):
                 self.tensors.append(new)
             if tensor in taken:
                 self.chosen[new] = tensor.name
@@ -129,6 +130,11 @@ class Selection:
 
 def _patterns(patterns: str | Sequence[str]) -> Sequence[str]:
     return [patterns] if isinstance(patterns, str) else patterns or ()
+
+
+def _folder(tensor: Tensor) -> str:
+    chain = tensor.place.chain if tensor.place else ()
+    return "/".join(link.label for link in chain if link.is_folder)
 
 
 def _known_as(tensor: Tensor) -> list[str]:

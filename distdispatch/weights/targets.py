@@ -84,11 +84,9 @@ class Target:
             also = (keys[id(variable)],) if id(variable) in keys else ()
             self._add("/".join(place.parts), variable, place=place, aliases=also)
         optimizer = getattr(model, "optimizer", None)
-        for variable in optimizer.variables if optimizer is not None and optimizer.built else ():
-            if id(variable) in keys:
-                self.optimizer[_described(keys[id(variable)], variable, is_optimizer=True)] = (
-                    variable
-                )
+        if optimizer is not None and optimizer.built:
+            for position, variable in enumerate(optimizer.variables):
+                self.optimizer[_described(f"optimizer/vars/{position}", variable)] = variable
 
     def _add_list(self, variables: Any) -> None:
         variables = list({id(variable): variable for variable in variables}.values())

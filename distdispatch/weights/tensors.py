@@ -19,6 +19,7 @@ VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 NOTE_FORMAT = 1
 # Deflate cannot shrink data further, so a header that claims more is false.
 MOST_COMPRESSION = 1100
+_KERAS_PATH = re.compile(r"(sequential|functional)(_\d+)?/[^/]+/")
 
 
 class Link(NamedTuple):
@@ -32,6 +33,15 @@ class Link(NamedTuple):
     @property
     def label(self) -> str:
         return self.name or (self.key or "").rpartition("/")[2]
+
+    @classmethod
+    def folder(cls, name: str) -> "Link":
+        """What keeps one of several models in a file apart from the others."""
+        return cls(name, "model", pinned=True)
+
+    @property
+    def is_folder(self) -> bool:
+        return self == self.folder(self.label)
 
 
 class Place(NamedTuple):
@@ -152,6 +162,8 @@ class WeightFile(Mapping[str, np.ndarray]):
     def _add(self, tensor: Tensor) -> None:
         if tensor.name in self.tensors:
             raise UnreadableError(self.path, f"it holds {tensor.name!r} twice")
+        if tensor.place is None and not tensor.is_optimizer and _KERAS_PATH.match(tensor.name):
+            tensor = dataclasses.replace(tensor, place=Place.from_name(tensor.name))
         self.tensors[tensor.name] = tensor
 
     def _require_room(self, tensors: Iterable[Tensor], room: int) -> None:

@@ -71,7 +71,7 @@ class CheckpointFile(WeightFile):
     def _read(self, name: str) -> tf.Tensor:
         # Unlike the reader, this op takes partitioned and float16 tensors from version 1.
         key = self.keys_by_name[name]
-        with tf.device("CPU:0"):
+        with _eagerly_on_cpu():
             return tf.raw_ops.RestoreV2(
                 prefix=self._prefix,
                 tensor_names=[key],
@@ -87,7 +87,7 @@ def write(folder: Path, final: Path, pending: Sequence[Pending], graph: bytes | 
     }
     extras = {object_graph.KEY: graph, _NOTES: json.dumps(notes) if notes else None}
     scratch = folder.absolute()
-    with tf.device("CPU:0"):
+    with _eagerly_on_cpu():
         parts: list[str] = []
         for batch in _batches(pending):
             values = {tensor.name: _savable(read()) for tensor, read in batch}
@@ -105,6 +105,13 @@ def write(folder: Path, final: Path, pending: Sequence[Pending], graph: bytes | 
     if not state.exists() and len(list(final.parent.glob("*.index"))) == 1:
         text = str(tf.compat.v1.train.generate_checkpoint_state_proto("", final.name))
         atomic.write_bytes(state, text.encode())
+
+
+@contextlib.contextmanager
+def _eagerly_on_cpu() -> Iterator[None]:
+    """Also inside a TensorFlow 1 graph."""
+    with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
+        yield
 
 
 def _batches(pending: Sequence[Pending]) -> Iterator[list[Pending]]:

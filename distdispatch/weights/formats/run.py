@@ -45,7 +45,7 @@ class RunFile(WeightFile):
                 name = "/".join(filter(None, [record["role"], record["entry"], name]))
             elif name.split("/")[0] in clashing:
                 name = f"{record['entry']}/{name}"
-                own = own and own._replace(chain=(Link(record["entry"], pinned=True), *own.chain))
+                own = own and own._replace(chain=(Link.folder(record["entry"]), *own.chain))
             name = name if name not in self.tensors else f"{name}_{index}"
             shape, also = tuple(record["shape"]), tuple(aliases[index])
             self._add(Tensor(name, shape, record["dtype"], is_state, own, aliases=also))
