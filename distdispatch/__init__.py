@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from distdispatch.devices.local import mirrored_strategy
     from distdispatch.dispatcher import Dispatcher, Result
     from distdispatch.feeding import Feeder, slices
-    from distdispatch.group import ModelGroup, Prediction
+    from distdispatch.group.model_group import ModelGroup, Prediction
     from distdispatch.layers import RandomChoice
     from distdispatch.policies.planning import plan, probabilities
     from distdispatch.recipes.job import Job
@@ -61,9 +61,9 @@ _HOMES = {
     "Feeder": "feeding",
     "FuseReport": "weights.conflicts",
     "Job": "recipes.job",
-    "ModelGroup": "group",
+    "ModelGroup": "group.model_group",
     "Objective": "training.objective",
-    "Prediction": "group",
+    "Prediction": "group.model_group",
     "RandomChoice": "layers",
     "Registry": "registry",
     "Report": "training.report",

@@ -106,6 +106,17 @@ def tape_is_recording() -> bool:
     return bool(record.could_possibly_record())
 
 
+@contextlib.contextmanager
+def outside_any_graph() -> Iterator[None]:
+    """`tf.init_scope`, but tapes opened inside it still record, as a gradient penalty needs."""
+    with tf.init_scope():
+        record.pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+        try:
+            yield
+        finally:
+            record.pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
 def inside_xla() -> bool:
     """Whether the graph being traced will be compiled."""
     graph = tf.compat.v1.get_default_graph()
@@ -186,6 +197,18 @@ def outside_strategy(optimizers: Iterable[Any]) -> contextlib.AbstractContextMan
     """Makes optimizers act as on one device, for one trace. Keras fixes the strategy at birth."""
     default = tf.distribute.get_strategy()
     return _replaced((optimizer, "_distribution_strategy", default) for optimizer in optimizers)
+
+
+def with_methods(model: Any, methods: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Replaces a model's methods for a while. Plain assignment could not be undone."""
+    return _replaced((model, name, method) for name, method in methods.items())
+
+
+def compiled_metrics(model: Any) -> list[Any]:
+    """The metric objects given to `compile`, which `model.metrics` lists only after a step."""
+    compiled = model._compile_metrics
+    given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
+    return [metric for metric in tf.nest.flatten(given) if hasattr(metric, "update_state")]
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:

@@ -24,7 +24,7 @@ def job() -> dd.Job:
     ]
     head = layers.Dense(10, "softmax", name="head")
     # An entry per path keeps the optimizer away from the layers that are not on it.
-    optimizer = keras.optimizers.SGD(0.05, momentum=0.9)
+    optimizer = keras.optimizers.SGD(0.05, momentum=0.9, global_clipnorm=1.0)
     paths = {}
     for kinds in itertools.product(ACTIVATIONS, repeat=len(stages)):
         chosen = [stage[kind] for stage, kind in zip(stages, kinds, strict=True)]

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import batches, randomness, scopes
+from distdispatch.devices import batches, internals, randomness, scopes
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines.tracing import (
     Trace,
@@ -24,6 +25,8 @@ from distdispatch.training.metrics import MetricStore, mean_scalars
 from distdispatch.training.optimizers import apply_on_device
 from distdispatch.training.survey import Survey, survey
 from distdispatch.training.tasks import Task
+
+_logger = logging.getLogger("distdispatch")
 
 
 class LocalBatches(tuple[Any, ...]):
@@ -41,8 +44,10 @@ class Step:
         *,
         training: bool,
         jit_compile: bool,
+        is_saved: bool = False,
     ) -> None:
         self.task = task
+        self.is_saved = is_saved
         self.jit_compile = jit_compile and not task.runs_own_step(training)
         self.traces = Traces(self.build)
         self.survey: Survey | None = None
@@ -62,7 +67,7 @@ class Step:
         """Builds the entry's layers and metrics for batches of this signature."""
         signature = signature[0] if isinstance(signature, LocalBatches) else signature
         signature = batches.with_any_rows(signature)
-        with tracing_lock, tf.init_scope():
+        with tracing_lock, internals.outside_any_graph():
             found = survey(self.task, signature, self._training, self._replicas, self._seeds)
             if self._metrics is None:
                 self._metrics = MetricStore(self.task.metrics, self._replicas.strategy)
@@ -70,6 +75,12 @@ class Step:
             raise ValueError(
                 f"Entry {self.task.name!r} reports {found.scalars} for one kind of batch and "
                 f"{self.survey.scalars} for another. Report the same names for all."
+            )
+        if found.draws_unsaved and self.is_saved and not self.survey:
+            _logger.warning(
+                "Entry %r draws from tf.random, whose state cannot be saved, so a resume will draw "
+                "other numbers. Use keras.random, or tf.random.stateless_*.",
+                self.task.name,
             )
         self.survey = found
         return found

@@ -102,7 +102,7 @@ class Trainer:
             repeats=when_exhausted == "repeat",
             required=[self._picker.names[index] for index in self._picker.active],
         )
-        self._set_up_steps(jit_compile)
+        self._set_up_steps(jit_compile, is_saved=directory is not None)
         self._loop = self._choose_loop(engine, jit_compile)
         self._stop_requested = False
         self._signal = 0
@@ -192,13 +192,20 @@ class Trainer:
         """Makes `train` save and return after the current step. Any thread may call it."""
         self._set_stopping(True)
 
-    def _set_up_steps(self, jit_compile: bool) -> None:
+    def _set_up_steps(self, jit_compile: bool, is_saved: bool) -> None:
         strategy, replicas = self._replicas.strategy, self._replicas
         with strategy.scope():
             self._seeds = keras.random.SeedGenerator(self._picker.seed % (2**31 - 1))
         self._steps, self._tests = (
             {
-                task.name: Step(task, replicas, self._seeds, training=mode, jit_compile=jit_compile)
+                task.name: Step(
+                    task,
+                    replicas,
+                    self._seeds,
+                    training=mode,
+                    jit_compile=jit_compile,
+                    is_saved=is_saved and mode,
+                )
                 for task in self._tasks
             }
             for mode in (True, False)

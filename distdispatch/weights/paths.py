@@ -49,10 +49,8 @@ def _is_prefix(path: Path) -> bool:
 
 
 def _inside(folder: Path) -> Path:
-    if (
-        (folder / run_format.MARKER).exists()
-        or ((folder / "model.weights.h5").exists()
-        and (folder / "config.json").exists())
+    if (folder / run_format.MARKER).exists() or (
+        (folder / "model.weights.h5").exists() and (folder / "config.json").exists()
     ):
         return folder
     if _is_prefix(folder / "variables" / "variables"):
@@ -65,8 +63,7 @@ def _inside(folder: Path) -> Path:
     found = {
         resolve(folder / name)
         for name in names
-        if (name.lower().endswith((".index", *_EXTENSIONS))
-        and not name.startswith("."))
+        if (name.lower().endswith((".index", *_EXTENSIONS)) and not name.startswith("."))
         or re.search(r"(?<!\.data)-00000-of-00001$", name)
     }
     if len(found) == 1:

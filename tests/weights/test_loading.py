@@ -19,7 +19,10 @@ every_format = pytest.mark.parametrize("kind", KERAS_FORMATS)
 def test_an_encoder_and_a_decoder_come_from_two_files(kind, tmp_path):
     a, b = net("enc", "dec", "rest"), net("dec", seed=1)
     target, before = net("enc", "dec", "rest", seed=2), net("enc", "dec", "rest", seed=2)
-    sources = [dd.Source(saved(a, tmp_path / "a", kind), include=["enc/*"]), saved(b, tmp_path / "b", kind)]
+    sources = [
+        dd.Source(saved(a, tmp_path / "a", kind), include=["enc/*"]),
+        saved(b, tmp_path / "b", kind),
+    ]
     report = dd.load_into(target, sources)
     assert all(map(same, target.layers, [a.layers[0], b.layers[0], before.layers[2]]))
     assert (report.untouched, report.by_structure) == (["rest/kernel", "rest/bias"], [])
@@ -91,7 +94,9 @@ def test_a_subclassed_model_matches_by_attribute(tmp_path):
 
 def nested(seed, frozen=None):
     inner = net("one", "two", name="encoder")
-    model = randomized(keras.Sequential([keras.Input((3,)), inner, layers.Dense(3, name="head")]), seed)
+    model = randomized(
+        keras.Sequential([keras.Input((3,)), inner, layers.Dense(3, name="head")]), seed
+    )
     if frozen:
         inner.get_layer(frozen).trainable = False
     return model
@@ -106,10 +111,15 @@ def test_weights_land_in_the_right_layers_whatever_is_frozen(kind, tmp_path):
 
 def test_a_part_loads_into_the_whole_and_the_whole_into_a_part(tmp_path):
     part = net(None, None, name="encoder")
-    whole = keras.Sequential([keras.Input((3,)), net(None, None, name="encoder", seed=1), layers.Dense(3, name="head")])
+    whole = keras.Sequential(
+        [keras.Input((3,)), net(None, None, name="encoder", seed=1), layers.Dense(3, name="head")]
+    )
     dd.load_into(whole, saved(part, tmp_path / "part"))
     assert same(whole.layers[0], part)
-    for target, expected in ((net(None, None, name="encoder", seed=2), part), (net("head").layers[0], whole.layers[1])):
+    for target, expected in (
+        (net(None, None, name="encoder", seed=2), part),
+        (net("head").layers[0], whole.layers[1]),
+    ):
         dd.load_into(target, saved(whole, tmp_path / "whole"))
         assert same(target, expected)
 
@@ -132,9 +142,15 @@ def test_a_rename_also_takes_stored_names(new, tmp_path):
 
 def test_statistics_load_into_every_replica_and_predictions_match(tmp_path):
     def build():
-        return keras.Sequential([keras.Input((3,)), layers.Normalization(), layers.BatchNormalization()])
+        return keras.Sequential(
+            [keras.Input((3,)), layers.Normalization(), layers.BatchNormalization()]
+        )
 
-    source, target, x = randomized(build(), 0), toys.built(toys.strategy_of(2), build), toys.arrays()[0]
+    source, target, x = (
+        randomized(build(), 0),
+        toys.built(toys.strategy_of(2), build),
+        toys.arrays()[0],
+    )
     source.layers[0].finalize_state()
     dd.load_into(target, saved(source, tmp_path / "m"))
     dd.testing.assert_replicas_equal(target)
@@ -143,36 +159,55 @@ def test_statistics_load_into_every_replica_and_predictions_match(tmp_path):
 
 @pytest.mark.parametrize(
     "options, nearest",
-    [({"include": "haed/*"}, "head"), ({"exclude": "encc"}, "enc"), ({"rename": {"hed": "x"}}, "head"), ({"rename": {"head": "heads", "enc": "e"}}, "head/kernel")],
+    [
+        ({"include": "haed/*"}, "head"),
+        ({"exclude": "encc"}, "enc"),
+        ({"rename": {"hed": "x"}}, "head"),
+        ({"rename": {"head": "heads", "enc": "e"}}, "head/kernel"),
+    ],
 )
 def test_whatever_matches_nothing_raises_with_the_nearest_names(options, nearest, tmp_path):
     with pytest.raises(ValueError, match=f"Did you mean '{nearest}"):
-        dd.load_into(net("enc", "head"), dd.Source(saved(net("head", "enc"), tmp_path / "m", "h5"), **options))
+        dd.load_into(
+            net("enc", "head"),
+            dd.Source(saved(net("head", "enc"), tmp_path / "m", "h5"), **options),
+        )
 
 
 @every_format
 @pytest.mark.parametrize("names", [("enc", "head"), (None, None)])
 def test_a_resized_head_loads_nothing_unless_it_is_skipped(kind, names, tmp_path):
     source = net(*names)
-    target = keras.Sequential([keras.Input((3,)), layers.Dense(3, name=names[0]), layers.Dense(5, name=names[1])])
+    target = keras.Sequential(
+        [keras.Input((3,)), layers.Dense(3, name=names[0]), layers.Dense(5, name=names[1])]
+    )
     path, head = saved(source, tmp_path / "m", kind), target.layers[1].name
     with pytest.raises(ValueError, match=rf"{head}/kernel.*\(3, 3\).*\(3, 5\)"):
         dd.load_into(target, path)
     assert not same(target.layers[0], source.layers[0])
-    assert set(dd.load_into(target, path, on_mismatch="skip").skipped) == {f"{head}/kernel", f"{head}/bias"}
+    assert set(dd.load_into(target, path, on_mismatch="skip").skipped) == {
+        f"{head}/kernel",
+        f"{head}/bias",
+    }
     assert same(target.layers[0], source.layers[0])
 
 
 def test_positions_are_not_trusted_between_layers_with_other_variables(tmp_path):
-    source, target = (keras.Sequential([keras.Input((3,)), layers.BatchNormalization(scale=s, name="bn")]) for s in (False, True))
+    source, target = (
+        keras.Sequential([keras.Input((3,)), layers.BatchNormalization(scale=s, name="bn")])
+        for s in (False, True)
+    )
     with pytest.raises(ValueError, match="3 variable"):
         dd.load_into(target, saved(source, tmp_path / "m"))
 
 
-@pytest.mark.parametrize("value, dtype", [(0.5, "int32"), (0.1, "float32"), (1e9, "float16"), (-1, "uint64"), ("1", "float32")])
+@pytest.mark.parametrize(
+    "value, dtype",
+    [(0.5, "int32"), (0.1, "float32"), (1e9, "float16"), (-1, "uint64"), ("1", "float32")],
+)
 def test_a_lossy_cast_raises_before_anything_is_assigned(value, dtype, tmp_path):
     target = {"a": tf.Variable(0.0), "b": tf.Variable(tf.zeros((), dtype))}
-    with pytest.raises(ValueError, match="'b'.*cast"):
+    with pytest.raises(ValueError, match=r"'b'.*cast"):
         dd.load_into(target, npz(tmp_path / "m", a=2.0, b=value))
     assert target["a"] == 0
     dd.load_into(target, npz(tmp_path / "m", a=2.0, b=3.0))
@@ -181,7 +216,9 @@ def test_a_lossy_cast_raises_before_anything_is_assigned(value, dtype, tmp_path)
 
 def test_an_unbuilt_model_raises(tmp_path):
     with pytest.raises(ValueError, match="Build the model"):
-        dd.load_into(keras.Sequential([layers.Dense(3, name="enc")]), saved(net("enc"), tmp_path / "m"))
+        dd.load_into(
+            keras.Sequential([layers.Dense(3, name="enc")]), saved(net("enc"), tmp_path / "m")
+        )
 
 
 class Module(tf.Module):
@@ -201,7 +238,9 @@ def test_a_module_matches_by_attribute_under_any_one_root(tmp_path):
 
 def test_variables_of_one_name_are_ambiguous(tmp_path):
     with pytest.raises(ValueError, match="ambiguous"):
-        dd.load_into([tf.Variable(0.0, name="w"), tf.Variable(0.0, name="w")], npz(tmp_path / "m", w=1.0))
+        dd.load_into(
+            [tf.Variable(0.0, name="w"), tf.Variable(0.0, name="w")], npz(tmp_path / "m", w=1.0)
+        )
 
 
 def test_a_list_of_keras_variables_and_a_tensorflow_1_graph_are_targets(tmp_path):
@@ -235,7 +274,9 @@ def test_a_run_directory_is_a_source(tmp_path):
         models[name].compile("sgd", "mse")
     dd.Trainer(models, toys.dataset(), directory=tmp_path, policy=dd.policies.cycle()).train(2)
     target = toys.heads()["b"]
-    assert dd.load_into(target, dd.Source(tmp_path, include="b/*")).untouched == [] and same(target, models["b"])
+    assert dd.load_into(target, dd.Source(tmp_path, include="b/*")).untouched == [] and same(
+        target, models["b"]
+    )
     np.testing.assert_array_equal(dd.open_weights(tmp_path)["head_a/bias"], models["a"].weights[-1])
     target = net(None, "out", seed=2)
     with pytest.raises(ValueError, match="ambiguous"):

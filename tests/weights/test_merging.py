@@ -34,7 +34,10 @@ def own_reader(path):
         return dict(np.load(path))
     if path.suffix == ".safetensors":
         return safetensors.numpy.load_file(path)
-    return {name: np.asarray(tf.train.load_variable(str(path), name)) for name, _ in tf.train.list_variables(str(path))}
+    return {
+        name: np.asarray(tf.train.load_variable(str(path), name))
+        for name, _ in tf.train.list_variables(str(path))
+    }
 
 
 @pytest.fixture
@@ -57,7 +60,11 @@ def test_exclusion_and_the_other_rules_for_conflicts(a_and_b, tmp_path):
     a, b = a_and_b
     assert dd.merge([a, dd.Source(b, exclude=["w2"])], tmp_path / "x").overridden == []
     dd.merge([a, b], tmp_path / "y", on_conflict="first")
-    assert saver_restores(tmp_path / "x", ["w2"]) == saver_restores(tmp_path / "y", ["w2"]) == {"w2": 2}
+    assert (
+        saver_restores(tmp_path / "x", ["w2"])
+        == saver_restores(tmp_path / "y", ["w2"])
+        == {"w2": 2}
+    )
     with pytest.raises(ValueError, match="Several sources hold 'w2'"):
         dd.merge([a, b], tmp_path / "z", on_conflict="error")
 
@@ -73,19 +80,30 @@ def test_a_variable_in_no_source_keeps_its_value_and_is_reported(a_and_b):
 def test_a_prefix_per_source_keeps_two_networks_with_the_same_names(tmp_path):
     models = [net("enc", None, seed=seed) for seed in (0, 1)]
     paths = [saved(model, tmp_path / str(i)) for i, model in enumerate(models)]
-    dd.merge([dd.Source(paths[0], prefix="a/"), dd.Source(paths[1], prefix="b/")], tmp_path / "both.npz")
+    dd.merge(
+        [dd.Source(paths[0], prefix="a/"), dd.Source(paths[1], prefix="b/")], tmp_path / "both.npz"
+    )
     target = net("enc", None, seed=2)
     with pytest.raises(ValueError, match="ambiguous"):
         dd.load_into(target, tmp_path / "both.npz")
     for name, model in zip("ab", models, strict=True):
-        dd.load_into(target, dd.Source(tmp_path / "both.npz", include=f"{name}/*", rename={name: ""}))
+        dd.load_into(
+            target, dd.Source(tmp_path / "both.npz", include=f"{name}/*", rename={name: ""})
+        )
         assert same(target, model)
 
 
 @pytest.mark.parametrize("output", ["out", "out.npz", "out.safetensors"])
 def test_dtypes_and_layouts_survive_in_each_formats_own_reader(output, tmp_path):
-    values = {dtype: np.arange(6).reshape(2, 3).astype(dtype) for dtype in ("float16", "float64", "int64", "uint8", "bool")}
-    values |= {"scalar": np.array(3, "int32"), "none": np.zeros((0, 2), "f"), "turned": np.arange(6.0).reshape(2, 3).T}
+    values = {
+        dtype: np.arange(6).reshape(2, 3).astype(dtype)
+        for dtype in ("float16", "float64", "int64", "uint8", "bool")
+    }
+    values |= {
+        "scalar": np.array(3, "int32"),
+        "none": np.zeros((0, 2), "f"),
+        "turned": np.arange(6.0).reshape(2, 3).T,
+    }
     dd.merge([npz(tmp_path / "in", **values, big=np.arange(3, dtype=">f4"))], tmp_path / output)
     found = own_reader(tmp_path / output)
     for name, value in {**values, "big": np.arange(3, dtype="f")}.items():
@@ -110,19 +128,34 @@ def test_bfloat16_and_strings_survive_or_are_refused(tmp_path):
 
 
 def module(**values):
-    return tf.train.Checkpoint(**{k: v if hasattr(v, "save") else tf.Variable(v) for k, v in values.items()})
+    return tf.train.Checkpoint(
+        **{k: v if hasattr(v, "save") else tf.Variable(v) for k, v in values.items()}
+    )
 
 
 def test_object_checkpoints_merge_into_one_that_restores_by_object(tmp_path):
     shared = module(w=1.0, old=5.0)
     a = module(enc=shared, alias=shared, step=7).save(tmp_path / "a")
     b = module(dec=module(w=2.0), enc=module(b=3.0)).save(tmp_path / "b")
-    sources = [dd.Source(a, rename={"alias/old": "dec/new"}), b, dd.Source(b, include="dec", prefix="twin/")]
+    sources = [
+        dd.Source(a, rename={"alias/old": "dec/new"}),
+        b,
+        dd.Source(b, include="dec", prefix="twin/"),
+    ]
     dd.merge(sources, tmp_path / "out", on_conflict="error")
     inner = module(w=0.0, b=0.0)
-    target = module(enc=inner, alias=inner, dec=module(w=0.0, new=0.0), twin=module(dec=module(w=0.0)), step=0)
+    target = module(
+        enc=inner, alias=inner, dec=module(w=0.0, new=0.0), twin=module(dec=module(w=0.0)), step=0
+    )
     target.restore(str(tmp_path / "out")).assert_consumed()
-    assert [inner.w, inner.b, target.dec.w, target.dec.new, target.twin.dec.w, target.step] == [1, 3, 2, 5, 2, 7]
+    assert [inner.w, inner.b, target.dec.w, target.dec.new, target.twin.dec.w, target.step] == [
+        1,
+        3,
+        2,
+        5,
+        2,
+        7,
+    ]
 
 
 def trained(seed):
@@ -139,9 +172,13 @@ def test_optimizer_state_is_left_out_unless_asked_for(with_state, tmp_path):
     fresh = [variable.numpy() for variable in target.optimizer.variables]
     path = tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(tmp_path / "a")
     dd.merge([dd.Source(path, optimizer_state=with_state)], tmp_path / "out")
-    tf.train.Checkpoint(model=target, optimizer=target.optimizer).read(str(tmp_path / "out")).expect_partial()
+    tf.train.Checkpoint(model=target, optimizer=target.optimizer).read(
+        str(tmp_path / "out")
+    ).expect_partial()
     assert same(target, model)
-    for found, expected in zip(target.optimizer.variables, model.optimizer.variables if with_state else fresh, strict=True):
+    for found, expected in zip(
+        target.optimizer.variables, model.optimizer.variables if with_state else fresh, strict=True
+    ):
         np.testing.assert_array_equal(found, expected)
 
 
@@ -164,17 +201,26 @@ def test_slot_variables_of_a_tensorflow_1_optimizer_survive(tmp_path):
 
 def test_one_models_keras_files_merge_into_one_that_keras_loads(tmp_path):
     a, b, target = trained(0), trained(1), net("enc", "head", seed=2)
-    sources = [saved(a, tmp_path / "a"), dd.Source(saved(b, tmp_path / "b", "keras"), include="head/*")]
+    sources = [
+        saved(a, tmp_path / "a"),
+        dd.Source(saved(b, tmp_path / "b", "keras"), include="head/*"),
+    ]
     dd.merge(sources, tmp_path / "out.weights.h5")
     target.load_weights(tmp_path / "out.weights.h5")
     assert same(target.layers[0], a.layers[0]) and same(target.layers[1], b.layers[1])
-    for wrong in ([sources[1]], [sources[0], saved(net("head"), tmp_path / "c")], [saved(a, tmp_path / "a", "npz")]):
-        with pytest.raises(ValueError, match="load_into.*save_weights"):
+    for wrong in (
+        [sources[1]],
+        [sources[0], saved(net("head"), tmp_path / "c")],
+        [saved(a, tmp_path / "a", "npz")],
+    ):
+        with pytest.raises(ValueError, match=r"load_into.*save_weights"):
             dd.merge(wrong, tmp_path / "no.weights.h5")
 
 
 def test_bfloat16_survives_in_a_keras_file(tmp_path):
-    model, target = (keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, dtype="bfloat16")]) for _ in "ab")
+    model, target = (
+        keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, dtype="bfloat16")]) for _ in "ab"
+    )
     dd.merge([saved(model, tmp_path / "a")], tmp_path / "out.weights.h5")
     target.load_weights(tmp_path / "out.weights.h5")
     assert same(target, model)
@@ -200,13 +246,17 @@ def test_one_layer_named_in_two_ways_is_never_kept_twice(kinds, tmp_path):
 
 
 def test_object_checkpoints_with_layers_in_other_positions_are_refused(tmp_path):
-    paths = [saved(net(*names), tmp_path / names[0], "ckpt") for names in (["enc", "head"], ["head"])]
+    paths = [
+        saved(net(*names), tmp_path / names[0], "ckpt") for names in (["enc", "head"], ["head"])
+    ]
     with pytest.raises(ValueError, match="other positions"):
         dd.merge(paths, tmp_path / "out")
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(st.floats(-6e4, 6e4, width=16), st.floats(0.1, 9)), min_size=2, max_size=5))
+@given(
+    st.lists(st.tuples(st.floats(-6e4, 6e4, width=16), st.floats(0.1, 9)), min_size=2, max_size=5)
+)
 def test_a_mean_is_weighted_in_float64_and_counters_come_last(tmp_path_factory, pairs):
     folder = tmp_path_factory.mktemp("soup")
     sources = [
@@ -216,13 +266,19 @@ def test_a_mean_is_weighted_in_float64_and_counters_come_last(tmp_path_factory, 
     report = dd.merge(sources, folder / "out.npz", on_conflict="mean")
     values, weights = zip(*pairs, strict=True)
     found = np.load(folder / "out.npz")
-    np.testing.assert_allclose(found["w"], np.float16(np.average(values, weights=weights)), 1e-3, 1e-7, strict=True)
+    np.testing.assert_allclose(
+        found["w"], np.float16(np.average(values, weights=weights)), 1e-3, 1e-7, strict=True
+    )
     assert (found["step"], report.averaged) == (len(pairs) - 1, ["w"])
 
 
 def test_unlike_shapes_are_not_averaged(tmp_path):
     with pytest.raises(ValueError, match="'w' cannot be averaged"):
-        dd.merge([npz(tmp_path / str(n), w=np.ones(n)) for n in (1, 3)], tmp_path / "out", on_conflict="mean")
+        dd.merge(
+            [npz(tmp_path / str(n), w=np.ones(n)) for n in (1, 3)],
+            tmp_path / "out",
+            on_conflict="mean",
+        )
 
 
 @pytest.mark.parametrize("name", ["out", "out.npz"])
@@ -243,7 +299,12 @@ def test_an_output_is_replaced_only_on_request_and_never_if_it_is_a_source(name,
 
 
 def test_a_checkpoint_is_whole_after_every_rename_of_an_overwrite(tmp_path, monkeypatch):
-    big = {value: npz(tmp_path / str(value), v=np.full(4 << 20, value, "f"), w=np.full(4 << 20, value, "f")) for value in (1, 2)}
+    big = {
+        value: npz(
+            tmp_path / str(value), v=np.full(4 << 20, value, "f"), w=np.full(4 << 20, value, "f")
+        )
+        for value in (1, 2)
+    }
     dd.merge([big[1]], tmp_path / "out" / "m")
     replace, seen = os.replace, []
 

@@ -36,7 +36,9 @@ def test_partitioned_and_half_tensors_are_read_from_both_saver_layouts(version, 
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
         parts = v1.fixed_size_partitioner(2)
-        v1.get_variable("table", W.shape, initializer=v1.constant_initializer(W[0]), partitioner=parts)
+        v1.get_variable(
+            "table", W.shape, initializer=v1.constant_initializer(W[0]), partitioner=parts
+        )
         v1.Variable(W.astype("float16"), name="half")
         session.run(v1.global_variables_initializer())
         whole = np.concatenate(session.run(v1.global_variables()[:2]))
@@ -46,7 +48,9 @@ def test_partitioned_and_half_tensors_are_read_from_both_saver_layouts(version, 
     np.testing.assert_array_equal(weights["half"], W.astype("float16"), strict=True)
 
 
-@pytest.mark.parametrize("part", ["", "m-7", "m-7.index", "m-7.meta", "m-7.data-00000-of-00001", "checkpoint"])
+@pytest.mark.parametrize(
+    "part", ["", "m-7", "m-7.index", "m-7.meta", "m-7.data-00000-of-00001", "checkpoint"]
+)
 def test_a_checkpoint_opens_by_any_of_its_paths_in_a_copied_folder(part, tmp_path):
     saver_file(tmp_path / "é" / "m-3", {"w": W * 0})
     saver_file(tmp_path / "é" / "m-7", {"w": W})
@@ -58,7 +62,9 @@ def test_a_checkpoint_opens_by_any_of_its_paths_in_a_copied_folder(part, tmp_pat
 def test_a_format_is_known_by_content_whatever_the_extension(tmp_path):
     for path in (npz(tmp_path / "a", w=W), saved(net("w"), tmp_path / "b", "keras")):
         expected = list(dd.open_weights(path))
-        assert list(dd.open_weights(shutil.copy(path, tmp_path / Path(path).name.upper()))) == expected
+        assert (
+            list(dd.open_weights(shutil.copy(path, tmp_path / Path(path).name.upper()))) == expected
+        )
 
 
 def test_keras_files_open_sharded_unzipped_and_zipped_again(tmp_path):
@@ -93,10 +99,18 @@ def test_a_bad_file_is_named(kind, fault, tmp_path):
     if kind == "safetensors":
         dd.merge([npz(tmp_path / "a", w=W)], path := tmp_path / "bad.safetensors")
     else:
-        path = saved(randomized(keras.Sequential([keras.Input((40,)), keras.layers.Dense(400)]), 0), tmp_path / "bad", kind)
+        path = saved(
+            randomized(keras.Sequential([keras.Input((40,)), keras.layers.Dense(400)]), 0),
+            tmp_path / "bad",
+            kind,
+        )
     file = max(tmp_path.glob("bad*"), key=lambda file: file.stat().st_size)
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
-    content = {"cut": file.read_bytes()[: file.stat().st_size * 3 // 4], "empty": b"", "foreign": b"<html>" * 9}
+    content = {
+        "cut": file.read_bytes()[: file.stat().st_size * 3 // 4],
+        "empty": b"",
+        "foreign": b"<html>" * 9,
+    }
     file.write_bytes(content.get(fault, pointer))
     with pytest.raises(ValueError, match=f"bad.{kind}.*{fault * (fault == 'Git LFS')}"):
         dd.open_weights(path)
@@ -104,11 +118,15 @@ def test_a_bad_file_is_named(kind, fault, tmp_path):
 
 def test_a_header_that_claims_too_much_is_refused_at_once(tmp_path):
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (10**12,)})
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f4", "fortran_order": False, "shape": (10**12,)}
+    )
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("w.npy", header.getvalue())
     with h5py.File(tmp_path / "a.weights.h5", "w") as root:
-        root.create_dataset("layers/dense/vars/0", (10**6, 10**6), "f", chunks=(8, 8), compression="gzip")
+        root.create_dataset(
+            "layers/dense/vars/0", (10**6, 10**6), "f", chunks=(8, 8), compression="gzip"
+        )
     text = json.dumps({"w": {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 4 * 10**12]}})
     (tmp_path / "a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text.encode())
     for path in tmp_path.iterdir():

@@ -1,0 +1,1 @@
+"""Trains several models at once, a thread each, while serving them."""

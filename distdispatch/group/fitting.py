@@ -1,0 +1,164 @@
+"""One model's training in a generation: Keras's own, made stoppable and safe beside serving."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from distdispatch.devices import batches, internals
+from distdispatch.group.member import Member
+
+History = dict[str, list[Any]]
+# Steps per call into the graph, where nothing watches single steps. Between calls Python runs, and
+# it runs one thread at a time.
+_FUSED_STEPS = 32
+
+
+class StoppedError(Exception):
+    """Another model has failed, or the group is closing."""
+
+
+class Fitter:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._model = member.model
+        self._functions: dict[int, tuple[Callable[..., Any], ...]] = {}
+        self._optimizer = member.model.optimizer
+        self._stop = threading.Event()
+
+    def fit(self, source: Any, options: Mapping[str, Any], stop: threading.Event) -> History:
+        self._stop, model = stop, self._model
+        own_steps = model.steps_per_execution
+        options = {"verbose": 0, **options}
+        is_watched = any(
+            options.get(key)
+            for key in ("callbacks", "steps_per_epoch", "verbose", "validation_steps")
+        )
+        can_fuse = is_arrays(source) and not is_watched and own_steps == 1 and not model.run_eagerly
+        try:
+            with tf.device(self._member.device):
+                self._install(_FUSED_STEPS if can_fuse else own_steps)
+                if is_arrays(source):
+                    x, y, weights = keras.utils.unpack_x_y_sample_weight(source)
+                    given = {} if weights is None else {"sample_weight": weights}
+                    return dict(model.fit(x, y, **given, **options).history)
+                if is_for_keras(source):
+                    return dict(model.fit(source, **options).history)
+                return self._fit_batches(source, **options)
+        finally:
+            model.steps_per_execution = own_steps
+            model.train_function = model.test_function = None
+
+    def forget_traces(self) -> None:
+        self._functions.clear()
+
+    def _install(self, steps: int) -> None:
+        model = self._model
+        model.steps_per_execution = steps
+        if self._optimizer is not model.optimizer:  # It was compiled again.
+            self._optimizer = model.optimizer
+            self.forget_traces()
+        if steps not in self._functions:
+            guarded = {
+                name: self._guarded(getattr(model, name)) for name in ("train_step", "test_step")
+            }
+            with internals.with_methods(model, guarded):
+                model.make_train_function(force=True)
+                model.make_test_function(force=True)
+            self._functions[steps] = model.train_function, model.test_function
+        model.train_function, model.test_function = map(self._stoppable, self._functions[steps])
+
+    def _guarded(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        member = self._member
+        converted = step if self._model.run_eagerly else internals.with_autograph(step)
+
+        @tf.autograph.experimental.do_not_convert
+        def guarded(batch: Any) -> Any:
+            with member.tracing:
+                member.build(keras.utils.unpack_x_y_sample_weight(batch)[0])
+                return converted(batch)
+
+        return guarded  # type: ignore[no-any-return]
+
+    def _stoppable(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def stoppable(iterator: Any) -> Any:
+            if self._stop.is_set():
+                raise StoppedError
+            return function(iterator)
+
+        return stoppable
+
+    def _fit_batches(
+        self,
+        source: Iterable[Any],
+        *,
+        epochs: int = 1,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        callbacks: Any = None,
+        validation_data: Any = None,
+        class_weight: Any = None,
+        shuffle: bool = True,
+        verbose: Any = 0,
+    ) -> History:
+        """`fit` would read ahead and drop what it read, and change the type of a source's errors."""
+        model = self._model
+        settings = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch}
+        hooks = keras.callbacks.CallbackList(
+            callbacks, add_history=True, add_progbar=bool(verbose), model=model, **settings
+        )
+        model.stop_training, logs = False, {}
+        hooks.on_train_begin()
+        endless = self._passes(source)
+        for epoch in range(initial_epoch, epochs):
+            model.reset_metrics()
+            hooks.on_epoch_begin(epoch)
+            taken = (
+                itertools.islice(endless, steps_per_epoch)
+                if steps_per_epoch
+                else self._one_pass(source)
+            )
+            for step, batch in enumerate(taken):
+                hooks.on_train_batch_begin(step)
+                tensors = batches.as_tensors(batch, f"A batch of model {self._member.name!r}")
+                x, y, weights = keras.utils.unpack_x_y_sample_weight(tensors)
+                logs = model.train_on_batch(x, y, weights, class_weight, return_dict=True)
+                hooks.on_train_batch_end(step, logs)
+                if model.stop_training:
+                    break
+            if validation_data is not None:
+                held_out = validation_data if is_arrays(validation_data) else [validation_data]
+                results = model.evaluate(
+                    *held_out[:2],
+                    sample_weight=(*held_out, None, None)[2],
+                    verbose=0,
+                    return_dict=True,
+                )
+                logs = {**logs, **{f"val_{key}": value for key, value in results.items()}}
+            hooks.on_epoch_end(epoch, logs)
+            if model.stop_training:
+                break
+        hooks.on_train_end(logs)
+        return dict(model.history.history)
+
+    def _passes(self, source: Iterable[Any]) -> Iterator[Any]:
+        while True:
+            yield from self._one_pass(source)
+
+    def _one_pass(self, source: Iterable[Any]) -> Iterator[Any]:
+        count = 0
+        for count, batch in enumerate(source, 1):  # noqa: B007
+            yield batch
+        if not count:
+            raise ValueError("Its source is empty, or has ended and cannot be read again.")
+
+
+def is_arrays(source: Any) -> bool:
+    return isinstance(source, tuple)
+
+
+def is_for_keras(source: Any) -> bool:
+    return isinstance(source, (tf.data.Dataset, keras.utils.PyDataset))
