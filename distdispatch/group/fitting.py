@@ -125,7 +125,9 @@ class Fitter:
                 hooks.on_train_batch_begin(step)
                 tensors = batches.as_tensors(batch, f"A batch of model {self._member.name!r}")
                 x, y, weights = keras.utils.unpack_x_y_sample_weight(tensors)
-                logs = model.train_on_batch(x, y, weights, class_weight, return_dict=True)
+                # Metrics cover the epoch, as they do in `fit`.
+                with internals.with_methods(model, {"reset_metrics": lambda: None}):
+                    logs = model.train_on_batch(x, y, weights, class_weight, return_dict=True)
                 hooks.on_train_batch_end(step, logs)
                 if model.stop_training:
                     break

@@ -1,6 +1,9 @@
 """One model of a group: its device, snapshots of its state, and calls on a snapshot."""
 
+import contextlib
+import functools
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +39,11 @@ class Member:
 
     @property
     def variables(self) -> list[Any]:
-        optimizers = [o for o in vars(self.model).values() if isinstance(o, keras.Optimizer)]
-        return [
-            *self.model.variables,
-            *(v for optimizer in optimizers for v in optimizer.variables),
-        ]
+        return [*self.model.variables, *(v for o in self._optimizers for v in o.variables)]
+
+    @property
+    def _optimizers(self) -> list[Any]:
+        return [o for o in list(vars(self.model).values()) if isinstance(o, keras.Optimizer)]
 
     def build(self, x: Any) -> None:
         """Makes a subclassed model's variables, outside any graph and before any is changed."""
@@ -84,11 +87,21 @@ class Member:
 
     def save(self, snapshot: Snapshot, path: Path) -> None:
         self._require_built()
-        with self.tracing:
-            # A thread's first save makes variables, which the scope would refuse.
-            internals.saved_layout(self.model)
-            with keras.StatelessScope(self._values(snapshot, self.variables)):
-                self.model.save_weights(path)
+        saver = threading.current_thread()
+
+        def from_snapshot(save_own: Callable[[Any], None], store: Any) -> None:
+            with scope if threading.current_thread() is saver else contextlib.nullcontext():
+                save_own(store)
+
+        # The scope cannot be around all of save_weights, which makes variables of its own.
+        with self.tracing, contextlib.ExitStack() as stack:
+            scope = keras.StatelessScope(self._values(snapshot, self.variables))
+            inner = [o for outer in self._optimizers for o in internals.inner_optimizers(outer)]
+            layers = {id(layer): layer for _, layer in layout.walk(self.model)}.values()
+            for owner in (*layers, *self._optimizers, *inner):
+                method = functools.partial(from_snapshot, owner.save_own_variables)
+                stack.enter_context(internals.with_methods(owner, {"save_own_variables": method}))
+            self.model.save_weights(path)
 
     def load(self, path: Path) -> None:
         self._require_built()
