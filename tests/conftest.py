@@ -5,18 +5,24 @@ import pytest
 
 pytest_plugins = ["pytester"]
 
-# Devices, engine and XLA. Each value appears at least once; --all-modes runs every combination.
+# Devices, engine and XLA. Each value appears at least once; --exhaustive runs every combination.
 MODES = [(2, "py_function", False), (4, "graph", False), (2, "graph", True)]
 ALL_MODES = list(itertools.product([1, 2, 4], ["py_function", "graph"], [False, True]))
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-modes", action="store_true", help="Train in every mode.")
+    parser.addoption("--exhaustive", action="store_true", help="Every mode, and the slow tests.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_generate_tests(metafunc):
     if "mode" in metafunc.fixturenames:
-        modes = ALL_MODES if metafunc.config.getoption("--all-modes") else MODES
+        modes = ALL_MODES if metafunc.config.getoption("--exhaustive") else MODES
         ids = [f"{count}dev-{engine}{'-xla' * jit}" for count, engine, jit in modes]
         metafunc.parametrize("mode", modes, indirect=True, ids=ids)
 

@@ -9,6 +9,7 @@ from distdispatch.cli import parsing, startup
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
 from distdispatch.weights import opening, paths
+from distdispatch.weights.tensors import TensorInfo
 
 USAGE = "distdispatch inspect PATH [flags]"
 
@@ -42,19 +43,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
             json.dumps({"format": file.format, "tensors": listed, "values": count, "bytes": size})
         )
         return
-    rows = [
-        (
-            t.name,
-            t.shape,
-            t.dtype,
-            "(optimizer state)"
-            if t.is_optimizer
-            else t.layer_name
-            if t.layer_name not in (None, t.name)
-            else "",
-        )
-        for t in tensors
-    ]
+    rows = [(t.name, t.shape, t.dtype, _remark(t)) for t in tensors]
     print_table(["name", "shape", "dtype", "layer name" * any(row[3] for row in rows)], rows, [])
     print(f"{file.format}: {len(tensors):,} tensors, {count:,} values, {size:,} bytes")
 
@@ -67,3 +56,9 @@ def prepare_to_read(path: str, verbose: bool) -> None:
         raise UsageError(str(error)) from None
     if opening.is_checkpoint(resolved):
         startup.load_tensorflow(verbose)
+
+
+def _remark(tensor: TensorInfo) -> str:
+    if tensor.is_optimizer:
+        return "(optimizer state)"
+    return "" if tensor.layer_name == tensor.name else tensor.layer_name or ""

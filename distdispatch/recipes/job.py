@@ -36,9 +36,8 @@ class Job:
     on_finish: Callable[[Path | None], Mapping[str, Mapping[str, Any]] | None] | None = None
 
     def __post_init__(self) -> None:
-        unused = ("on_result",) if self.train else ("eval_data", "callbacks")
-        for field in unused:
-            if (value := getattr(self, field)) is not None and not (
-                field == "callbacks" and not value
-            ):
+        for_training = {"eval_data": self.eval_data, "callbacks": self.callbacks or None}
+        unused = {"on_result": self.on_result} if self.train else for_training
+        for field, value in unused.items():
+            if value is not None:
                 raise ValueError(f"A Job with train={self.train} does not use {field}. Remove one.")

@@ -90,7 +90,7 @@ def test_a_gradient_penalty_equals_a_hand_written_step(mode):
     dd.Trainer({"critic": objective}, dataset(X, 11), **mode).train(1)
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean(penalty(plain, tf.constant(X)))
-    gradients = tape.gradient(loss, plain.weights, unconnected_gradients="zero")
+    gradients = tape.gradient(loss, [w.value for w in plain.weights], unconnected_gradients="zero")
     assert_close(
         ours.weights, [w - 0.01 * g for w, g in zip(plain.weights, gradients, strict=True)]
     )

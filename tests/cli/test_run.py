@@ -1,0 +1,109 @@
+import collections
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from absl import flags
+from PIL import Image
+
+import distdispatch as dd
+from distdispatch.recipes import handwriting
+from tests.processes import ROOT, python
+
+RECIPE = """
+from absl import flags
+import distdispatch as dd
+from tests.toys import dataset, heads
+
+BATCH = flags.DEFINE_integer("rows", 5, "The batch size.")
+
+def job():
+    print("building with", BATCH.value)
+    return dd.Job(heads("adam"), dataset(batch=BATCH.value), train=True, steps=6)
+
+def broken():
+    raise ValueError("mine")
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """A recipe file, and a function that forgets its flag as a new process would."""
+    (tmp_path / "my job.py").write_text(RECIPE)
+
+    def forget():
+        if "rows" in flags.FLAGS:
+            delattr(flags.FLAGS, "rows")
+
+    yield forget
+    forget()
+
+
+def test_the_default_job_learns_digits_quietly_in_a_new_process(tmp_path):
+    done = python(ROOT / "launch/run.py", "--json", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    report = json.loads(done.stdout)
+    assert list(report) == ["step", "devices", "engine", "counts", "metrics", "eval"]
+    assert report["devices"] == ["CPU:0", "CPU:1"]
+    assert report["eval"]["digit"]["accuracy"] >= 0.95
+    planned = dd.plan({"digit": 2, "parity": 1, "denoise": 1}, report["step"])
+    assert report["counts"] == collections.Counter(planned)
+    assert all(line.startswith(("No GPU", "step ")) for line in done.stderr.splitlines())
+
+
+def test_devices_shows_what_a_run_would_use(cli):
+    assert cli("devices", "--devices=CPU:0,CPU:1", "--json").json["devices"] == ["CPU:0", "CPU:1"]
+
+
+def test_a_recipes_own_flags_are_recorded_and_replay_the_run(cli, recipe):
+    first = cli("my job.py:job", "--rows", 3, "--seed=4", "--run_dir=first", "--json")
+    assert "building with 3" in first.err
+    recipe()
+    assert cli("--flagfile=first/run.flags", "--run_dir=second", "--json").json == first.json
+    recipe()
+    assert "'--rows'" in cli("my job.py:job", "--rosw=3", status=2).err
+
+
+def test_an_error_in_a_recipe_keeps_its_traceback(cli, recipe):
+    shown = cli("my job.py:broken", status=1).err
+    assert "Traceback" in shown and "in broken" in shown and "ValueError: mine" in shown
+
+
+def test_functions_returns_whole_results(cli):
+    tensor = np.linspace(0, 1, 125).reshape(5, 5, 5)
+    sums = {"double": 2 * tensor, "square": tensor**2, "sine": np.sin(tensor)}
+    sums["matmul"] = tensor @ tensor
+    lines = cli("functions", "--devices=GPU:0,GPU:1", "--policy=cycle").out.splitlines()
+    for line, (name, expected) in zip(lines[:4], sums.items(), strict=True):
+        assert f"{name} gave (5, 5, 5)" in line
+        assert float(line.split()[-1]) == pytest.approx(expected.sum(), abs=1e-3)
+
+
+def test_augment_learns(cli):
+    assert cli("augment", "--steps=500", "--json").json["eval"]["plain"]["accuracy"] > 0.93
+
+
+def test_each_member_of_the_ensemble_labels_well(cli):
+    scores = cli("ensemble", "--json").json["eval"]
+    assert len(scores) == 3 and all(score["accuracy"] > 0.93 for score in scores.values())
+
+
+@pytest.mark.slow
+def test_the_gan_draws_varied_digits(cli):
+    report = cli("gan", "--run_dir=gan", "--json").json
+    assert report["counts"] == {"critic": 7500, "generator": 1500}
+    sheet = 1 - np.asarray(Image.open("gan/samples.png"))[::5, ::5] / 255
+    images = sheet.reshape(10, 10, 10, 10)[:, 1:-1, :, 1:-1].transpose(0, 2, 1, 3).reshape(100, 64)
+    (pixels, labels), _ = handwriting.load()
+    distances = tf.norm(images[:, None] - pixels, axis=2).numpy()
+    from_the_mean = np.linalg.norm(pixels.mean(0) - pixels, axis=1).min()
+    assert distances.min(1).mean() < from_the_mean
+    assert len(set(labels[distances.argmin(1)])) >= 9
+
+
+@pytest.mark.slow
+def test_the_supernet_trains_every_path_alike_and_ranks_them(cli):
+    report = cli("supernet", "--json").json
+    assert list(report["counts"].values()) == [50] * 64
+    accuracies = [path["accuracy"] for path in report["eval"].values()]
+    assert accuracies == sorted(accuracies, reverse=True) and accuracies[0] > 0.95

@@ -1,0 +1,114 @@
+"""Help, mistakes, flagfiles and `plan`: what needs no TensorFlow."""
+
+import codecs
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import distdispatch as dd
+from distdispatch.cli import flagfiles
+from distdispatch.cli.main import COMMANDS
+from distdispatch.recipes import BUILT_IN
+from tests.processes import ROOT, python
+
+
+def test_help_plan_and_feeding_load_no_tensorflow():
+    code = f"""
+import sys
+import distdispatch as dd
+from distdispatch.cli.main import main
+assert not any(main([command, "--help"]) for command in {list(COMMANDS)})
+assert main(["plan", "--weights=a=1,b=2"]) == 0
+assert list(dd.Feeder(dd.slices([[1, 2]], epochs=1)))
+assert "tensorflow" not in sys.modules and "keras" not in sys.modules
+"""
+    shown = python("-c", code).stdout
+    assert all(word in shown for word in (*BUILT_IN, "--local_workers", "--on_conflict"))
+
+
+@pytest.mark.parametrize(
+    "arguments, expected",
+    [
+        ("rnu", "'run'"),
+        ("run digts", "'digits'"),
+        ("run --stpes=3", "'--steps'"),
+        ("run --steps=many", "--steps=many"),
+        ("run --engine=eager", "py_function"),
+        ("run --policy=cycel", "'cycle'"),
+        ("run --devices=two", "GPU:0,GPU:1"),
+        ("run job.py", "job.py:FUNCTION"),
+        ("run jbo.py:job", "job.py"),
+        ("--flagfile=jb.py", "job.py"),
+        ("plan", "--weights is missing"),
+        ("plan --weights=a=1,a=2", "'a' twice"),
+        ("plan --weights=a=-1", "'a'"),
+        ("plan --weights=a", "NAME=NUMBER"),
+        ("plan --weights=a=1 --policy=bandit", "loss"),
+        ("plan --weights=a=1 --policy=unimax --budget=3", "needs --max_epochs"),
+        ("plan --weights=a=1 --policy=cycle --temperature=2", "--policy=weighted"),
+        ("inspect jbo.py", "job.py"),
+        ("merge job.py", "--output"),
+        ("merge job.py --output=o.npz --include=2:w", "source 2"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, tmp_path, arguments, expected):
+    (tmp_path / "job.py").touch()
+    done = cli(*arguments.split(), status=2)
+    assert expected in done.err and done.err.count("\n") == 1 and not done.out
+
+
+@pytest.mark.parametrize(
+    "flags, policy",
+    [
+        ("--temperature=2 --cap=5", dd.policies.weighted(temperature=2, cap=5)),
+        ("--policy=annealed --stages=3", dd.policies.annealed(steps=60, stages=3)),
+        ("--policy=unimax --budget=9 --max_epochs=2", dd.policies.unimax(budget=9, max_epochs=2)),
+        ("--policy=cycle --shuffle", dd.policies.cycle(shuffle=True)),
+    ],
+)
+def test_plan_sets_each_policy(cli, flags, policy):
+    arguments = f"plan --weights=a=9,b=1 --steps=60 --first=60 --seed=3 --json {flags}"
+    found = cli(*arguments.split()).json
+    assert found["first_picks"] == dd.plan({"a": 9, "b": 1}, 60, policy=policy, seed=3)
+    chances = [dd.probabilities({"a": 9, "b": 1}, policy=policy, step=s)["a"] for s in range(60)]
+    assert found["expected_picks"]["a"] == pytest.approx(sum(chances))
+
+
+def test_names_stay_text_in_a_table(cli):
+    shown = cli("plan", "--weights=[red]x=3,\x1b[2J=1").out
+    assert "[red]x" in shown and "75.00%" in shown and "\x1b" not in shown
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_a_flagfile_reads_however_it_was_saved(cli, tmp_path, encoding, newline):
+    lines = ["# mix", "", "  --weights=café=3,b=1  ", "--steps 8 # short", "\t--json"]
+    (tmp_path / "a b.flags").write_bytes(codecs.encode(newline.join(lines), encoding))
+    found = cli("plan", "--flagfile=a b.flags", "--json").json
+    assert found["expected_picks"] == {"café": 6, "b": 2}
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.text(" #='\"é\\/a-", max_size=8))
+def test_recorded_flags_read_back(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "recorded.flags"
+    path.write_text(flagfiles.to_text({"run_dir": text, "shuffle": False}), "utf-8")
+    assert flagfiles.expand([f"--flagfile={path}"]) == [f"--run_dir={text}", "--noshuffle"]
+
+
+def test_a_flagfile_that_includes_itself_is_refused(cli, tmp_path):
+    (tmp_path / "a").write_text("--flagfile=a")
+    assert "includes itself" in cli("--flagfile=a", status=2).err
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("launch/*.flags")), ids=lambda path: path.name)
+def test_the_shipped_flagfiles_run(cli, path):
+    assert cli(f"--flagfile={path}", "--steps=1", "--json").json["step"] == 1
+
+
+@pytest.mark.parametrize("variable, value", [("TF_USE_LEGACY_KERAS", "1"), ("KERAS_BACKEND", "jax")])
+def test_another_keras_is_explained(cli, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    message = cli("run", status=1).err
+    assert variable in message and message.count("\n") == 1

@@ -1,0 +1,25 @@
+import itertools
+import json
+import signal
+
+import pytest
+
+from tests.processes import python
+
+
+@pytest.mark.parametrize("engine", ["py_function", pytest.param("graph", marks=pytest.mark.slow)])
+def test_twenty_kills_ctrl_c_and_sigterm_lose_nothing(tmp_path, engine):
+    *stopped, finished, unbroken = json.loads(
+        python("-m", "tests.training.stopping", tmp_path, engine, 20).stdout
+    )
+    assert [attempt["status"] for attempt in stopped] == [-signal.SIGKILL] * 20 + [130, 143]
+    for attempt, following in itertools.pairwise([*stopped, finished]):
+        last, resumed_at = attempt["sent"][-1], following["sent"][0]
+        if attempt["signal"] == signal.SIGKILL:
+            assert resumed_at in (last - 1, last)
+        else:
+            assert resumed_at == last[0]
+    assert finished["sent"][-1] == unbroken["sent"][-1]
+    lines = (tmp_path / "broken/metrics.jsonl").read_text().splitlines()
+    steps = [json.loads(line)["step"] for line in lines]
+    assert steps == sorted(set(steps))
