@@ -9,7 +9,7 @@ from distdispatch.cli import parsing, startup
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
 from distdispatch.weights import opening, paths
-from distdispatch.weights.tensors import TensorInfo
+from distdispatch.weights.tensors import Tensor
 
 USAGE = "distdispatch inspect PATH [flags]"
 
@@ -58,7 +58,7 @@ def prepare_to_read(path: str, verbose: bool) -> None:
         startup.load_tensorflow(verbose)
 
 
-def _remark(tensor: TensorInfo) -> str:
+def _remark(tensor: Tensor) -> str:
     if tensor.is_optimizer:
         return "(optimizer state)"
     return "" if tensor.layer_name == tensor.name else tensor.layer_name or ""

@@ -154,10 +154,8 @@ def dataset_traits(dataset: Any) -> tuple[set[str], bool]:
 
     The public way is to serialise the dataset, which copies all of its arrays.
     """
-    ops, unseeded, stages = set(), False, [dataset]
-    while stages:
-        stage = stages.pop()
-        stages += stage._inputs()
+    ops, unseeded = set(), False
+    for stage in _stages(dataset):
         for wrapper in stage._functions():
             graph = wrapper.function.graph.as_graph_def()
             nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
@@ -166,6 +164,25 @@ def dataset_traits(dataset: Any) -> tuple[set[str], bool]:
             unseeded |= not (int(stage._seed) or int(stage._seed2))
         unseeded |= getattr(stage, "_deterministic", None) == "false"
     return ops, unseeded or dataset.options().deterministic is False
+
+
+def shuffles_in(dataset: Any) -> list[Any]:
+    """The stages of a dataset that shuffle anew in each epoch."""
+    return [s for s in _stages(dataset) if getattr(s, "_reshuffle_each_iteration", False)]
+
+
+def open_shuffles(position: bytes) -> int:
+    """How many shuffles, at least, have their epoch count in a saved position."""
+    return position.count(b"epoch_num_random_samples")
+
+
+def _stages(dataset: Any) -> list[Any]:
+    found, waiting = {}, [dataset]
+    while waiting:
+        if id(stage := waiting.pop()) not in found:
+            found[id(stage)] = stage
+            waiting += stage._inputs()
+    return list(found.values())
 
 
 # Keras

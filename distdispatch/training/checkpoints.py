@@ -2,6 +2,7 @@
 
 import base64
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,9 @@ from distdispatch.training.streams import ShardedStream, Stream
 from distdispatch.training.tally import Tally
 
 _logger = logging.getLogger("distdispatch")
+_SHARES_A_SHUFFLE = (
+    "shares a shuffle with another, so its order depends on timing; call shuffle once for each"
+)
 
 
 class Checkpoints:
@@ -125,8 +129,10 @@ class Checkpoints:
 
     def _report_caveats(self) -> None:
         affected: dict[str, list[str]] = {}
+        readers = Counter(id(s) for stream in self._streams.values() for s in stream.shuffles())
         for name, stream in self._streams.items():
-            if caveat := stream.caveat():
+            shares = any(readers[id(shuffle)] > 1 for shuffle in stream.shuffles())
+            if caveat := _SHARES_A_SHUFFLE if shares else stream.caveat():
                 affected.setdefault(caveat, []).append(name)
         for caveat, names in affected.items():
             _logger.warning("The source of %s %s.", listing(names), caveat)

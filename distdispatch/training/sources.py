@@ -21,15 +21,22 @@ def open_streams(
     repeats: bool,
     required: Iterable[str] = (),
     must_end: bool = False,
+    is_saved: bool = False,
 ) -> dict[str, Stream]:
     """Returns `{entry: stream}`. Entries that share a source share one stream."""
 
+    def stream_of(source: Any, label: str, shards: int) -> Stream:
+        _check(source, label, must_end)
+        if isinstance(source, tf.data.Dataset):
+            return DatasetStream(label, repeats, source, shards, is_saved)
+        return PythonStream(label, repeats, source)
+
     def opened(source: Any, label: str) -> Stream:
         if not callable(source) or isinstance(source, Iterable):
-            return _open(source, label, repeats, replicas.count, must_end)
+            return stream_of(source, label, replicas.count)
         worker, workers = replicas.place
         shard = source(tf.distribute.InputContext(workers, worker, replicas.count))
-        return ShardedStream(_open(shard, label, repeats, 1, must_end), len(replicas.ids))
+        return ShardedStream(stream_of(shard, label, 1), len(replicas.ids))
 
     if not isinstance(data, Mapping):
         return dict.fromkeys(names, opened(data, "The shared source"))
@@ -50,7 +57,7 @@ def open_streams(
     return streams
 
 
-def _open(source: Any, label: str, repeats: bool, replicas: int, must_end: bool) -> Stream:
+def _check(source: Any, label: str, must_end: bool) -> None:
     arrays = (np.ndarray, tf.Tensor)
     if isinstance(source, arrays) or (
         isinstance(source, tuple) and source and any(isinstance(part, arrays) for part in source)
@@ -67,9 +74,6 @@ def _open(source: Any, label: str, repeats: bool, replicas: int, must_end: bool)
         raise TypeError(f"{label} must yield batches; got {source!r}.")
     if must_end and _is_endless(source):
         raise ValueError(f"{label} never ends. Use epochs=1 for slices, and no repeat().")
-    if isinstance(source, tf.data.Dataset):
-        return DatasetStream(label, repeats, source, replicas)
-    return PythonStream(label, repeats, source)
 
 
 def _is_endless(source: Any) -> bool:

@@ -1,6 +1,7 @@
 """A place in a source of batches: it can be advanced, saved and restored."""
 
 import abc
+import io
 import itertools
 import logging
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import tensorflow as tf
 from distdispatch.devices import batches, internals
 from distdispatch.engines.tracing import specs_of
 from distdispatch.feeding import feeder
+from distdispatch.training.positions import UNSAVABLE, SavableIterator
 from distdispatch.training.step import LocalBatches
 from distdispatch.training.survey import is_stateful_random
 
@@ -60,6 +62,10 @@ class Stream(abc.ABC):
     def restore(self, state: State, position: bytes | None) -> None:
         """Goes to a saved place."""
 
+    def shuffles(self) -> list[Any]:
+        """The tf.data shuffles that it reads through."""
+        return []
+
     def _empty(self) -> ValueError:
         return ValueError(f"{self.label} is empty. Give it at least one batch.")
 
@@ -67,11 +73,15 @@ class Stream(abc.ABC):
 class DatasetStream(Stream):
     """A `tf.data.Dataset`. Its iterator starts threads, so it is made at the first batch."""
 
-    def __init__(self, label: str, repeats: bool, dataset: tf.data.Dataset, replicas: int) -> None:
+    def __init__(
+        self, label: str, repeats: bool, dataset: tf.data.Dataset, replicas: int, is_saved: bool
+    ) -> None:
         super().__init__(label, repeats)
         self._original = dataset
         self._iterator: Any = None
-        self._can_save = True
+        # Chained shuffles must give the same order whether or not the run is saved.
+        self._is_savable = is_saved or len(self.shuffles()) > 1
+        self._savable: SavableIterator | None = None
         self._peeked: Any = None
         self._before_peek: tuple[State, bytes | None] = ({}, None)
         specs = tf.nest.flatten(dataset.element_spec)
@@ -88,7 +98,9 @@ class DatasetStream(Stream):
     @property
     def iterator(self) -> Any:
         if self._iterator is None:
-            self._iterator = iter(self._original.repeat() if self.repeats else self._original)
+            dataset = self._original.repeat() if self.repeats else self._original
+            self._savable = SavableIterator(dataset) if self._is_savable else None
+            self._iterator = self._savable.iterator if self._savable else iter(dataset)
             self._read = internals.flat_reader(self._iterator)
         return self._iterator
 
@@ -138,6 +150,9 @@ class DatasetStream(Stream):
             self._peeked = self.next()
         return specs_of(self._peeked)
 
+    def shuffles(self) -> list[Any]:
+        return internals.shuffles_in(self._original)
+
     def caveat(self) -> str | None:
         ops, unseeded = internals.dataset_traits(self._original)
         if unseeded or any(map(is_stateful_random, ops)):
@@ -147,18 +162,21 @@ class DatasetStream(Stream):
     def save(self) -> tuple[State, bytes | None]:
         if self._peeked is not None:
             return self._before_peek
-        position = None
-        if self._iterator is not None and self._can_save:
+        parts: list[bytes] = []
+        if self._savable:
             try:
-                position = internals.save_position(self._iterator)
-            except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
-                self._can_save = False
-        return {"taken": self.taken, "repeats": self.repeats}, position
+                parts = self._savable.save()
+            except UNSAVABLE:
+                self._savable = None
+        state = {"taken": self.taken, "repeats": self.repeats, "parts": list(map(len, parts))}
+        return state, b"".join(parts) or None
 
     def restore(self, state: State, position: bytes | None) -> None:
         if position is not None and state.get("repeats") == self.repeats:
             try:
-                internals.restore_position(self.iterator, position)
+                _ = self.iterator
+                assert self._savable
+                self._savable.restore(list(map(io.BytesIO(position).read, state["parts"])))
                 self.taken, self._peeked = state["taken"], None
                 return
             except tf.errors.OpError:

@@ -101,6 +101,7 @@ class Trainer:
             self._replicas,
             repeats=when_exhausted == "repeat",
             required=[self._picker.names[index] for index in self._picker.active],
+            is_saved=directory is not None,
         )
         self._set_up_steps(jit_compile, is_saved=directory is not None)
         self._loop = self._choose_loop(engine, jit_compile)

@@ -55,6 +55,10 @@ def test_random_stages_of_a_dataset_are_found():
     assert internals.dataset_traits(numbers.shuffle(5).batch(2))[1]
     assert not internals.dataset_traits(numbers.shuffle(5, seed=1))[1]
     assert "RandomUniform" in internals.dataset_traits(numbers.map(lambda _: tf.random.uniform([])))[0]
+    twice = numbers.shuffle(5).shuffle(5)
+    assert len(internals.shuffles_in(twice.batch(2))) == 2
+    for stage, expected in [(numbers, 0), (numbers.shuffle(5), 1)]:
+        assert internals.open_shuffles(internals.save_position(iter(stage))) == expected
 
 
 def test_a_keras_variable_is_stored_elsewhere_for_a_while():
