@@ -2,8 +2,10 @@
 
 import functools
 import os
+import pickle
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -42,3 +44,23 @@ def loopback_only():
     except (OSError, subprocess.CalledProcessError):
         return []
     return prefix
+
+
+def isolated(function):
+    """Makes a function run in a new process that sees only the loopback interface."""
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        with tempfile.TemporaryDirectory() as folder:
+            message = Path(folder, "message")
+            message.write_bytes(pickle.dumps((args, kwargs)))
+            code = f"""
+import pathlib, pickle, {function.__module__} as module
+message = pathlib.Path({str(message)!r})
+args, kwargs = pickle.loads(message.read_bytes())
+message.write_bytes(pickle.dumps(module.{function.__name__}.__wrapped__(*args, **kwargs)))
+"""
+            python("-c", code, prefix=loopback_only(), timeout=400, CUDA_VISIBLE_DEVICES="")
+            return pickle.loads(message.read_bytes())
+
+    return call

@@ -1,0 +1,103 @@
+"""Programs that run unchanged on local devices and on each worker of a cluster."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import distdispatch as dd
+from tests.toys import arrays, built, dataset, heads, state_of, weights_of
+
+POLICIES = {
+    "weighted": dd.policies.weighted(),
+    "bandit": dd.policies.bandit(update_every=4),
+    "annealed": dd.policies.annealed(steps=10),
+    "unimax": dd.policies.unimax(budget=9, max_epochs=2),
+    "cycle": dd.policies.cycle(shuffle=True),
+}
+
+
+def training(strategy, engine, policy, directory=None, steps=20):
+    models = built(strategy, heads, lambda: keras.optimizers.SGD(0.1, 0.9, global_clipnorm=1), metrics=["mae"])
+    options = {"engine": engine, "policy": POLICIES[policy], "directory": directory}
+    trainer = dd.Trainer(models, dataset(), **options)
+    start, report = trainer.step, trainer.train(steps)
+    scores = trainer.evaluate({"a": dataset()})["a"]
+    return start, report.counts, [*weights_of(models), scores["loss"], scores["mae"]]
+
+
+def dispatching(strategy, engine):
+    entries = {"double": lambda x: 2 * x, "sine": tf.function(tf.sin)}
+    dispatch = dd.Dispatcher(entries, strategy=strategy, engine=engine)
+    results = [dispatch(arrays(rows=rows)[0]) for rows in (5, 1, 4, 7)]
+    return [result.name for result in results], [result.value.numpy() for result in results]
+
+
+def dropout_masks(strategy):
+    rows = strategy.num_replicas_in_sync
+    with strategy.scope():
+        table, dropout = tf.Variable(tf.zeros((rows, 64))), keras.layers.Dropout(0.5, seed=1)
+        objective = dd.Objective(
+            lambda ids: tf.reduce_sum(dropout(tf.ones((1, 64)), training=True) * tf.gather(table, ids), 1),
+            trains=table,
+            optimizer=keras.optimizers.SGD(1.0),
+            uses=[dropout],
+        )
+    dd.Trainer({"a": objective}, [np.arange(rows)]).train(1)
+    return table.numpy()
+
+
+def sharded(strategy, directory, stops):
+    def shard(context):
+        rows = tf.data.Dataset.from_tensor_slices(arrays(rows=23))
+        rows = rows.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return rows.shuffle(9, seed=1).batch(4)
+
+    for stop in stops:
+        models = built(strategy, heads, names="a")
+        trainer = dd.Trainer(models, shard, directory=directory)
+        trainer.train(stop)
+    scores = [trainer.evaluate(data)["a"]["loss"] for data in (shard, dataset(arrays(rows=23)))]
+    return state_of(models), scores
+
+
+def refusals(strategy, folder):
+    """What each way of differing between workers raises."""
+    index = strategy.cluster_resolver.task_id
+    models = built(strategy, heads)
+    registry = dd.Registry()
+    registry.add("a", models["a"], weight=1 + index)
+    attempts = {
+        "seed": lambda: dd.Trainer(models, dataset(), seed=index),
+        "entries": lambda: dd.Trainer({f"a{index}": models["a"]}, dataset()),
+        "weights": lambda: dd.Trainer(registry, dataset()),
+        "policy": lambda: dd.Trainer(models, dataset(), policy=list(POLICIES.values())[index]),
+        "restored step": lambda: dd.Trainer(
+            built(strategy, heads, names="a"), dataset(), directory=folder / ("none" if index else "unbroken")
+        ),
+        "other batches": lambda: dd.Trainer({"a": models["a"]}, dataset(arrays(index))).train(2),
+    }
+    messages = {}
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except ValueError as error:
+            messages[name] = str(error)
+    return messages
+
+
+def everything(strategy, folder, cases):
+    return {
+        "training": [training(strategy, *case) for case in cases],
+        "moved": training(strategy, *cases[0], folder / "moving", steps=14),
+        "dispatching": [dispatching(strategy, engine) for engine in ("py_function", "graph")],
+        "masks": dropout_masks(strategy),
+        "unbroken": sharded(strategy, folder / "unbroken", [9]),
+        "resumed": sharded(strategy, folder / "resumed", [3, 9]),
+        "refusals": refusals(strategy, folder),
+    }
+
+
+def job():
+    """A recipe with dropout and a shuffle."""
+    models = heads("adam", names="a", middle=lambda: [keras.layers.Dropout(0.2)])
+    return dd.Job(models, dataset().shuffle(3, seed=1), train=True, steps=10**9)
