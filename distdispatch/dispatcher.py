@@ -124,11 +124,15 @@ class Dispatcher:
         batch = batches.as_tensors(batch, "The batch")
         if not tf.executing_eagerly():
             return self._call_in_graph(batch, shared)
-        with self._replicas.one_thread_at_a_time():
-            if self._is_lazy:
-                return self._engine.call(lambda: self._pick_and_call(batch, shared))
-            self._trace_all(batch, _with_tensors(shared))
-            return self._pick_and_call(batch, shared)
+
+        def call() -> Result:
+            # The lock is taken on the thread that does the work, which may take it again.
+            with self._replicas.one_thread_at_a_time():
+                if not self._is_lazy:
+                    self._trace_all(batch, _with_tensors(shared))
+                return self._pick_and_call(batch, shared)
+
+        return self._engine.call(call) if self._is_lazy else call()
 
     def _pick(self) -> tuple[int, int]:
         with self._lock:

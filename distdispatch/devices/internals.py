@@ -50,6 +50,8 @@ def limit_cluster_waits(jobs: Mapping[str, Sequence[str]], seconds: float) -> No
             for job, addresses in jobs.items()
         ],
     )
+    # Otherwise the chief, which has registered at once, waits for the others for ever.
+    context.context().coordination_service.cluster_register_with_barrier = True
 
 
 def reduces_on_one_device(strategy: Any) -> bool:
@@ -60,11 +62,14 @@ def reduces_on_one_device(strategy: Any) -> bool:
 
 def flat_caller(function: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
     """Calls a concrete function on flat tensors. The public call costs as much as a small step."""
-    atomic, captures, runtime = function.inference_fn, function.captured_inputs, context.context()
+    atomic, runtime = function.inference_fn, context.context()
+    # A collective takes a new key at each call, without which its shapes could not vary.
+    fixed = None if function.graph.deferred_external_captures else function.captured_inputs
     name, outputs = atomic.name.decode(), len(function.outputs)
     options = tuple(itertools.chain(*runtime.function_call_options.as_attrs().items()))
 
     def call(tensors: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        captures = function.captured_inputs if fixed is None else fixed
         try:
             return execute.execute(name, outputs, tensors + captures, options, runtime) or ()
         except tf.errors.OpError:

@@ -32,6 +32,17 @@ def dispatching(strategy, engine):
     return [result.name for result in results], [result.value.numpy() for result in results]
 
 
+def sparse_table(strategy):
+    """Batches of several sizes, whose gradients are gathered and not summed."""
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(99_999, 4)])
+        model.compile("sgd", "mse")
+    data = dataset((np.arange(11, dtype="i") % 3, arrays(width=4)[0]))
+    dd.Trainer({"a": model}, data).train(4)
+    return model.get_weights()[0][:4]
+
+
 def dropout_masks(strategy):
     rows = strategy.num_replicas_in_sync
     with strategy.scope():
@@ -90,6 +101,7 @@ def everything(strategy, folder, cases):
         "training": [training(strategy, *case) for case in cases],
         "moved": training(strategy, *cases[0], folder / "moving", steps=14),
         "dispatching": [dispatching(strategy, engine) for engine in ("py_function", "graph")],
+        "table": sparse_table(strategy),
         "masks": dropout_masks(strategy),
         "unbroken": sharded(strategy, folder / "unbroken", [9]),
         "resumed": sharded(strategy, folder / "resumed", [3, 9]),

@@ -21,7 +21,7 @@ CASES = {
 @isolated
 def on_workers(count, folder):
     return dd.testing.run_workers(
-        functools.partial(scenarios.everything, folder=folder, cases=CASES[count]), count
+        functools.partial(scenarios.everything, folder=folder, cases=CASES[count]), count, timeout=110 * count
     )
 
 
@@ -54,6 +54,10 @@ def test_the_dispatcher_gathers_across_workers(cluster):
         for found in worker["dispatching"]:
             assert found[0] == names
             assert_close(found[1], values)
+
+
+def test_an_embedding_gets_the_update_of_one_device(cluster):
+    assert_close(cluster.workers[1]["table"], scenarios.sparse_table(strategy_of(1)))
 
 
 def test_workers_draw_different_dropout_masks(cluster):
