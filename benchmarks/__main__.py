@@ -1,0 +1,13 @@
+"""Runs the benchmarks named, or all, each in a new process. Flags go to the one that is named."""
+
+import subprocess
+import sys
+
+NAMES = ("calls", "steps", "soak", "threads", "fusing", "bandit", "cluster")
+
+named, flags = sys.argv[1:2], sys.argv[2:]
+if named and named[0] not in NAMES:
+    sys.exit(f"Name one of {', '.join(NAMES)}, or none to run them all.")
+for name in named or NAMES:
+    print(f"\n## {name}\n", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *flags], check=True)

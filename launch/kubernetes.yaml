@@ -1,0 +1,61 @@
+# A template: it has not been run on a real cluster. Set the image, which needs distdispatch[gpu],
+# and make the claim "runs", which every pod must be able to mount.
+apiVersion: v1
+kind: Service
+metadata:
+  name: distdispatch
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: distdispatch
+---
+# TensorFlow has no authentication, so only the job's own pods may reach it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: distdispatch
+spec:
+  podSelector:
+    matchLabels: {job-name: distdispatch}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {job-name: distdispatch}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: distdispatch
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 20
+  template:
+    spec:
+      subdomain: distdispatch
+      # When one worker is lost the other exits too. Both start again, and the run resumes.
+      restartPolicy: OnFailure
+      containers:
+        - name: worker
+          image: YOUR_IMAGE
+          command: [distdispatch, run, digits, --run_dir=/runs/cluster]
+          env:
+            - name: INDEX
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: TF_CONFIG
+              value: >-
+                {"cluster": {"worker": ["distdispatch-0.distdispatch:2222",
+                "distdispatch-1.distdispatch:2222"]},
+                "task": {"type": "worker", "index": $(INDEX)}}
+          resources:
+            limits:
+              nvidia.com/gpu: 2
+          volumeMounts:
+            - {name: runs, mountPath: /runs}
+      volumes:
+        - name: runs
+          persistentVolumeClaim: {claimName: runs}
