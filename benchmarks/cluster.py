@@ -33,7 +33,9 @@ def main() -> None:
     for workers in (1, 2, 3):
         for name, times in dd.testing.run_workers(on_each_worker, workers)[0].items():
             cells = " | ".join(spread(found, 1e6 / STEPS[name]) for found in times.values())
-            print(f"| {name} | {workers} | {cells} | {ratio(times['default'], times['alone']):.2f} |")
+            print(
+                f"| {name} | {workers} | {cells} | {ratio(times['default'], times['alone']):.2f} |"
+            )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,10 @@ def write_source(prefix: str, tensors: int) -> None:
     value = tf.constant(np.random.default_rng(0).random(SOURCE_BYTES // tensors // 4, np.float32))
     names = [f"{Path(prefix).name}/w{index}" for index in range(tensors)]
     tf.raw_ops.SaveV2(
-        prefix=prefix, tensor_names=names, shape_and_slices=[""] * tensors, tensors=[value] * tensors
+        prefix=prefix,
+        tensor_names=names,
+        shape_and_slices=[""] * tensors,
+        tensors=[value] * tensors,
     )
 
 

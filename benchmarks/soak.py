@@ -56,7 +56,9 @@ def seconds_to_stop(trainer: dd.Trainer) -> float:
 
 def main() -> None:
     process = psutil.Process()
-    print(f"{machine()}\n\n| Engine | Step | Memory, MB | Threads | Traces |\n|---|---|---|---|---|")
+    print(
+        f"{machine()}\n\n| Engine | Step | Memory, MB | Threads | Traces |\n|---|---|---|---|---|"
+    )
     remarks = []
     for engine in ("py_function", "graph"):
         with tempfile.TemporaryDirectory() as directory:
@@ -64,10 +66,14 @@ def main() -> None:
             for mark in MARKS:
                 trainer.train(mark, progress=False)
                 count, memory = traces(), process.memory_info().rss / 2**20
-                print(f"| {engine} | {mark:,} | {memory:,.0f} | {process.num_threads()} | {count} |")
+                print(
+                    f"| {engine} | {mark:,} | {memory:,.0f} | {process.num_threads()} | {count} |"
+                )
             stop = seconds_to_stop(trainer)
             resume = seconds(lambda: make_trainer(engine, directory))  # noqa: B023
-            remarks.append(f"{engine}: saved {stop:.2f} s after SIGTERM, restored in {resume:.2f} s")
+            remarks.append(
+                f"{engine}: saved {stop:.2f} s after SIGTERM, restored in {resume:.2f} s"
+            )
     print("", *remarks, sep="\n")
 
 

@@ -74,7 +74,9 @@ def test_a_step_trains_the_picked_entry_as_keras_does(mode):
         before = [path.kernel.numpy() for path in plain.get_layer("choice").choices]
         plain.train_on_batch(*arrays())
         after = [path.kernel.numpy() for path in ours.get_layer("choice").choices]
-        moved.append(tuple(not np.allclose(a, b, atol=1e-6) for a, b in zip(before, after, strict=True)))
+        moved.append(
+            tuple(not np.allclose(a, b, atol=1e-6) for a, b in zip(before, after, strict=True))
+        )
     assert set(moved) == {(True, False), (False, True)}
     for found, expected in zip(ours.get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)

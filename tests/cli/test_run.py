@@ -52,7 +52,13 @@ def test_the_default_job_learns_digits_quietly_in_a_new_process(tmp_path):
 
 
 def test_devices_shows_what_a_run_would_use(cli):
-    assert cli("devices", "--devices=CPU:0,CPU:1", "--json").json["devices"] == ["CPU:0", "CPU:1"]
+    found = cli("devices", "--devices=CPU:0,CPU:1", "--json").json
+    gpus = len(tf.config.list_logical_devices("GPU"))
+    assert found == {
+        "devices": ["CPU:0", "CPU:1"],
+        "gpus": gpus,
+        "all_reduce": "ReductionToOneDevice",
+    }
 
 
 def test_a_recipes_own_flags_are_recorded_and_replay_the_run(cli, recipe):

@@ -71,6 +71,7 @@ def test_plan_sets_each_policy(cli, flags, policy):
     arguments = f"plan --weights=a=9,b=1 --steps=60 --first=60 --seed=3 --json {flags}"
     found = cli(*arguments.split()).json
     assert found["first_picks"] == dd.plan({"a": 9, "b": 1}, 60, policy=policy, seed=3)
+    assert set(found) == {"steps", "probabilities", "expected_picks", "first_picks"}
     chances = [dd.probabilities({"a": 9, "b": 1}, policy=policy, step=s)["a"] for s in range(60)]
     assert found["expected_picks"]["a"] == pytest.approx(sum(chances))
 
@@ -107,7 +108,9 @@ def test_the_shipped_flagfiles_run(cli, path):
     assert cli(f"--flagfile={path}", "--steps=1", "--json").json["step"] == 1
 
 
-@pytest.mark.parametrize("variable, value", [("TF_USE_LEGACY_KERAS", "1"), ("KERAS_BACKEND", "jax")])
+@pytest.mark.parametrize(
+    "variable, value", [("TF_USE_LEGACY_KERAS", "1"), ("KERAS_BACKEND", "jax")]
+)
 def test_another_keras_is_explained(cli, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     message = cli("run", status=1).err

@@ -12,6 +12,8 @@ def _sources(tmp_path):
 def test_inspect_lists_and_totals(cli):
     found = cli("inspect", "a.npz", "--json").json
     assert [(t["name"], t["shape"]) for t in found["tensors"]] == [("w1", [3, 1]), ("w2", [3, 1])]
+    assert set(found) == {"format", "tensors", "values", "bytes"}
+    assert set(found["tensors"][0]) == {"name", "layer_name", "shape", "dtype", "optimizer_state"}
     assert "2 tensors, 6 values, 24 bytes" in cli("inspect", "a.npz").out
 
 

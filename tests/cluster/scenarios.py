@@ -17,7 +17,9 @@ POLICIES = {
 
 
 def training(strategy, engine, policy, directory=None, steps=20):
-    models = built(strategy, heads, lambda: keras.optimizers.SGD(0.1, 0.9, global_clipnorm=1), metrics=["mae"])
+    models = built(
+        strategy, heads, lambda: keras.optimizers.SGD(0.1, 0.9, global_clipnorm=1), metrics=["mae"]
+    )
     options = {"engine": engine, "policy": POLICIES[policy], "directory": directory}
     trainer = dd.Trainer(models, dataset(), **options)
     start, report = trainer.step, trainer.train(steps)
@@ -36,7 +38,9 @@ def sparse_table(strategy):
     """Batches of several sizes, whose gradients are gathered and not summed."""
     keras.utils.set_random_seed(0)
     with strategy.scope():
-        model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(99_999, 4)])
+        model = keras.Sequential(
+            [keras.Input((), dtype="int32"), keras.layers.Embedding(99_999, 4)]
+        )
         model.compile("sgd", "mse")
     data = dataset((np.arange(11, dtype="i") % 3, arrays(width=4)[0]))
     dd.Trainer({"a": model}, data).train(4)
@@ -48,7 +52,9 @@ def dropout_masks(strategy):
     with strategy.scope():
         table, dropout = tf.Variable(tf.zeros((rows, 64))), keras.layers.Dropout(0.5, seed=1)
         objective = dd.Objective(
-            lambda ids: tf.reduce_sum(dropout(tf.ones((1, 64)), training=True) * tf.gather(table, ids), 1),
+            lambda ids: tf.reduce_sum(
+                dropout(tf.ones((1, 64)), training=True) * tf.gather(table, ids), 1
+            ),
             trains=table,
             optimizer=keras.optimizers.SGD(1.0),
             uses=[dropout],
@@ -83,7 +89,9 @@ def refusals(strategy, folder):
         "weights": lambda: dd.Trainer(registry, dataset()),
         "policy": lambda: dd.Trainer(models, dataset(), policy=list(POLICIES.values())[index]),
         "restored step": lambda: dd.Trainer(
-            built(strategy, heads, names="a"), dataset(), directory=folder / ("none" if index else "unbroken")
+            built(strategy, heads, names="a"),
+            dataset(),
+            directory=folder / ("none" if index else "unbroken"),
         ),
         "other batches": lambda: dd.Trainer({"a": models["a"]}, dataset(arrays(index))).train(2),
     }

@@ -21,7 +21,9 @@ CASES = {
 @isolated
 def on_workers(count, folder):
     return dd.testing.run_workers(
-        functools.partial(scenarios.everything, folder=folder, cases=CASES[count]), count, timeout=110 * count
+        functools.partial(scenarios.everything, folder=folder, cases=CASES[count]),
+        count,
+        timeout=110 * count,
     )
 
 

@@ -17,7 +17,14 @@ from distdispatch import run_format
 from distdispatch.devices import local_cluster
 from tests.processes import isolated, python
 
-RUN = ["-m", "distdispatch", "run", "tests.cluster.scenarios:job", "--checkpoint_every=50", "--json"]
+RUN = [
+    "-m",
+    "distdispatch",
+    "run",
+    "tests.cluster.scenarios:job",
+    "--checkpoint_every=50",
+    "--json",
+]
 
 
 @contextlib.contextmanager
@@ -53,7 +60,9 @@ def after_a_signal(folder, victim, number):
 
 @isolated
 def finished(folder, steps):
-    return json.loads(python(*RUN, f"--run_dir={folder}", f"--steps={steps}", "--local_workers=2").stdout)
+    return json.loads(
+        python(*RUN, f"--run_dir={folder}", f"--steps={steps}", "--local_workers=2").stdout
+    )
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,9 @@ def test_random_stages_of_a_dataset_are_found():
     numbers = tf.data.Dataset.range(5)
     assert internals.dataset_traits(numbers.shuffle(5).batch(2))[1]
     assert not internals.dataset_traits(numbers.shuffle(5, seed=1))[1]
-    assert "RandomUniform" in internals.dataset_traits(numbers.map(lambda _: tf.random.uniform([])))[0]
+    assert (
+        "RandomUniform" in internals.dataset_traits(numbers.map(lambda _: tf.random.uniform([])))[0]
+    )
     twice = numbers.shuffle(5).shuffle(5)
     assert len(internals.shuffles_in(twice.batch(2))) == 2
     for stage, expected in [(numbers, 0), (numbers.shuffle(5), 1)]:
@@ -70,7 +72,9 @@ def test_a_keras_variable_is_stored_elsewhere_for_a_while():
 
 def test_the_parts_of_a_model_and_an_optimizer_are_found():
     metric = keras.metrics.MeanAbsoluteError()
-    model = heads(lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), metrics=[metric])["a"]
+    model = heads(
+        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), metrics=[metric]
+    )["a"]
     (inner,) = internals.inner_optimizers(model.optimizer)
     inner.build(model.weights)
     assert list(map(id, internals.optimized_variables(inner))) == list(map(id, model.weights))
@@ -93,4 +97,6 @@ def test_every_loss_passes_through_the_hook():
 def test_unseeded_draws_come_from_the_given_generator():
     with internals.global_seeds_from(keras.random.SeedGenerator(3)):
         drawn = keras.random.normal([4])
-    np.testing.assert_array_equal(drawn, keras.random.normal([4], seed=keras.random.SeedGenerator(3)))
+    np.testing.assert_array_equal(
+        drawn, keras.random.normal([4], seed=keras.random.SeedGenerator(3))
+    )

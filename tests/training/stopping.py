@@ -42,7 +42,9 @@ def train(directory, engine, until_step, checkpoint_every, pipe):
 def attempt(directory, engine, until_step, checkpoint_every, stop=None):
     """Returns the exit status, and all that the process sent."""
     ours, theirs = FORK.Pipe(duplex=False)
-    process = FORK.Process(target=train, args=(directory, engine, until_step, checkpoint_every, theirs))
+    process = FORK.Process(
+        target=train, args=(directory, engine, until_step, checkpoint_every, theirs)
+    )
     process.start()
     theirs.close()
     sent = [ours.recv(), ours.recv()]
