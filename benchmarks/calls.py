@@ -55,7 +55,7 @@ def main() -> None:
         ways = {"hand-written": hand_written(strategy, functions)}
         for engine in ("py_function", "graph"):
             ways[engine] = dd.Dispatcher(entries, strategy=strategy, engine=engine)
-        times = in_turns({n: lambda c=c: [c(x) for _ in range(CALLS)] for n, c in ways.items()}, 9)  # type: ignore[misc]
+        times = in_turns({n: lambda c=c: [c(x) for _ in range(CALLS)] for n, c in ways.items()}, 9)
         for name, found in times.items():
             against = ratio(found, times["hand-written"])
             print(f"| {kind} | {name} | {spread(found, 1e6 / CALLS)} | {against:.2f} |")

@@ -11,7 +11,7 @@ import distdispatch as dd
 from benchmarks.workloads import Workload
 
 Advance = Callable[[int], Any]
-OURS = {
+OURS: dict[str, dict[str, Any]] = {
     "default": {},
     "graph": {"engine": "graph"},
     "default+xla": {"jit_compile": True},

@@ -41,4 +41,5 @@ def peak_megabytes() -> float:
 
 def machine() -> str:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("tensorflow", "keras"))
-    return f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {versions}"
+    cores = f"{os.cpu_count()} {platform.machine()} cores"
+    return f"{cores}, Python {platform.python_version()}, {versions}"

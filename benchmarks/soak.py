@@ -37,10 +37,11 @@ def traces() -> int:
 
 
 def seconds_to_stop(trainer: dd.Trainer) -> float:
-    sent = []
+    sent: list[float] = []
 
     def interrupt(report: Any) -> None:
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        if not sent:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
 
     def send(number: int, frame: Any) -> None:
         sent.append(time.perf_counter())
@@ -48,7 +49,7 @@ def seconds_to_stop(trainer: dd.Trainer) -> float:
 
     signal.signal(signal.SIGALRM, send)
     try:
-        trainer.train(10**9, callbacks=[lambda report: sent or interrupt(report)], progress=False)
+        trainer.train(10**9, callbacks=[interrupt], progress=False)
     except SystemExit:
         return time.perf_counter() - sent[0]
     raise RuntimeError("The run did not stop.")

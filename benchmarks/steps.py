@@ -131,9 +131,8 @@ def _report(figures: dict[Key, dict[str, list[Any]]]) -> None:
         if ours in figures and theirs in figures:
             value = ratio(figures[ours][figure], figures[theirs][figure])
             names = " | ".join(" ".join(map(str, key)) for key in (ours, theirs))
-            print(
-                f"| {figure} | {names} | {value:.3f} | {most}{'' if value <= most else ', missed'} |"
-            )
+            verdict = "" if value <= most else ", missed"
+            print(f"| {figure} | {names} | {value:.3f} | {most}{verdict} |")
     for key in (key for key in figures if key[1] == 640):
         sizes = figures[key]["memory_by_tasks"][0]
         print(f"\n{key}: MB by tasks run:", {tasks: round(size) for tasks, size in sizes.items()})

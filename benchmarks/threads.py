@@ -67,7 +67,7 @@ def learning(group: dd.ModelGroup) -> None:
         "fit, one after the other": lambda: [
             model.fit(X, Y, batch_size=64, epochs=2, verbose=0) for model in alone
         ],
-        "group, one after the other": lambda: [generation(name) for name in "ab"],
+        "group, one after the other": lambda: list(map(generation, "ab")),
         "group": lambda: generation("a", "b"),
     }
     compare("2 models, 1,024 steps", contenders)

@@ -101,7 +101,7 @@ class Dispatcher:
         return self._step
 
     @step.setter
-    def step(self, step: int) -> None:
+    def step(self, step: Any) -> None:
         with self._lock:
             self._step = whole_number("step", step.numpy() if tf.is_tensor(step) else step)
 

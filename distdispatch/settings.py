@@ -13,7 +13,7 @@ def whole_number(name: str, value: object, least: int = 0) -> int:
     whole = isinstance(value, numbers.Integral) or float(value).is_integer()
     if not whole or value < least:
         raise ValueError(rule)
-    return math.floor(value)
+    return int(value) if isinstance(value, numbers.Integral) else int(float(value))
 
 
 def positive_number(name: str, value: object, *, zero: bool = False, inf: bool = False) -> float:

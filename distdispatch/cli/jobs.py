@@ -48,7 +48,9 @@ def run(
     values: flags.FlagValues,
     flagfile: str,
 ) -> Outcome:
-    settings = {name: values[name].value for name in ("seed", "engine", "jit_compile")}
+    settings: dict[str, Any] = {
+        name: values[name].value for name in ("seed", "engine", "jit_compile")
+    }
     settings |= {"strategy": strategy, "policy": policy}
     directory = Path(values.run_dir).expanduser() if values.run_dir and is_chief(strategy) else None
 

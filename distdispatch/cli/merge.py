@@ -85,7 +85,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
 
 def _source(values: flags.FlagValues, paths: Sequence[str], number: int) -> Source:
     given = {
-        name: _for_source(name, values[name].value, number, len(paths)) for name in _PER_SOURCE
+        name: _for_source(name, getattr(values, name), number, len(paths)) for name in _PER_SOURCE
     }
     if wrong := [text for text in given["rename"] if "=" not in text]:
         raise UsageError(f"--rename={wrong[0]} needs the form OLD=NEW.")
@@ -109,7 +109,7 @@ def _for_source(flag: str, texts: Sequence[str], number: int, count: int) -> lis
         numbered = re.fullmatch(r"(\d+):(.*)", text, re.DOTALL)
         if numbered and not 1 <= int(numbered[1]) <= count:
             raise UsageError(
-                f"--{flag}={text} names source {numbered[1]}, and there are {count}, counted from 1."
+                f"--{flag}={text} names source {numbered[1]}, and they go from 1 to {count}."
             )
         if not numbered or int(numbered[1]) == number:
             found.append(numbered[2] if numbered else text)

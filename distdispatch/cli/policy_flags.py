@@ -70,7 +70,7 @@ def resolve(
             raise UsageError(
                 f"--{flag} is a setting of --policy={owner}, and the policy is {name}."
             )
-    settings = {"steps": steps} if name == "annealed" and steps else {}
+    settings: dict[str, Any] = {"steps": steps} if name == "annealed" and steps else {}
     if values.policy is None and dataclasses.is_dataclass(default):
         settings = dict(vars(default))
     settings |= {_SETTINGS[flag][1]: value for flag, value in given.items()}

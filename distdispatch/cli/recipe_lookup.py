@@ -34,9 +34,8 @@ class Recipe:
                 for n, v in vars(module).items()
                 if getattr(v, "__module__", "") == module.__name__
             ]
-            raise UsageError(
-                f"{self.location} has no function {self.function!r}. {suggestion(self.function, own)}"
-            )
+            nearest = suggestion(self.function, own)
+            raise UsageError(f"{self.location} has no function {self.function!r}. {nearest}")
         return function
 
 

@@ -64,7 +64,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     rest = parsing.parse_known(values, arguments)
     if named := _take_recipe(rest):
-        values.recipe = named
+        values["recipe"].value = named
     recipe = recipe_lookup.find(values.recipe)
     if recipe.is_built_in:
         parsing.refuse_extra(rest, values)
@@ -96,7 +96,9 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         if not isinstance(job, Job):
             raise TypeError(f"The recipe {values.recipe} returned {job!r}. Return a dd.Job.")
         if values.steps is None:
-            values.steps = _TRAINING_STEPS if job.steps is None and job.train else job.steps
+            values["steps"].value = (
+                _TRAINING_STEPS if job.steps is None and job.train else job.steps
+            )
         policy = policy_flags.resolve(values, values.steps, job.policy)
         if values.policy == "annealed":
             values.anneal_steps = vars(policy)["steps"]  # So that a longer replay anneals alike.

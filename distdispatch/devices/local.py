@@ -105,7 +105,7 @@ def _parse(devices: Devices, gpus: int) -> tuple[str, Sequence[int]]:
     if devices is None:
         return "GPU", range(gpus or _DEFAULT_CPUS)
     forms = "a count of 1 or more, or a list such as ['GPU:0', 'GPU:1']"
-    if isinstance(devices, numbers.Integral) and not isinstance(devices, bool) and devices >= 1:
+    if isinstance(devices, numbers.Integral) and not isinstance(devices, bool) and int(devices) > 0:
         return "GPU", range(int(devices))
     if not isinstance(devices, (list, tuple)) or not devices:
         raise ValueError(f"devices must be {forms}; got {devices!r}.")

@@ -76,7 +76,7 @@ def exit_with_parent() -> None:
 
 
 def _own_gpus(index: int, count: int) -> dict[str, str]:
-    """Deals out the listed GPUs, since NCCL cannot join two processes on one. Unlisted, one each."""
+    """Deals out the listed GPUs, or one each: NCCL cannot join two processes on one GPU."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
     each = len(listed) // count
     return {"CUDA_VISIBLE_DEVICES": ",".join(listed[index * each : (index + 1) * each])}

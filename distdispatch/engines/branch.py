@@ -80,7 +80,7 @@ class Branch:
     def _traceable(self) -> Callable[..., Any]:
         target = self._target
         if isinstance(target, keras.Layer):
-            return target  # type: ignore[no-any-return]
+            return target
         # A tf.function is inlined, because an all-reduce cannot be traced inside a nested one.
         if isinstance(target, _FUNCTION) and not internals.is_compiled(target):
             target = target if target.input_signature else target.python_function

@@ -149,7 +149,7 @@ class Feeder:
         size = None if self._whole_batches else self._batch_size
         while True:
             began = time.perf_counter()
-            items = []
+            items: list[Any] = []
             while len(items) < (size or 1) and (item := run.get()) is not END:
                 items.append(item)
             self._waited += time.perf_counter() - began

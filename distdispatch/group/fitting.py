@@ -81,7 +81,7 @@ class Fitter:
                 member.build(keras.utils.unpack_x_y_sample_weight(batch)[0])
                 return converted(batch)
 
-        return guarded  # type: ignore[no-any-return]
+        return guarded
 
     def _stoppable(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def stoppable(iterator: Any) -> Any:
@@ -104,7 +104,7 @@ class Fitter:
         shuffle: bool = True,
         verbose: Any = 0,
     ) -> History:
-        """`fit` would read ahead and drop what it read, and change the type of a source's errors."""
+        """`fit` would drop what it read ahead, and change the type of a source's errors."""
         model = self._model
         settings = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch}
         hooks = keras.callbacks.CallbackList(

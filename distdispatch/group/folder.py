@@ -45,7 +45,7 @@ def save(folder: Path, generation: int, writers: Mapping[str, Callable[[Path], N
 
 @contextlib.contextmanager
 def opened(folder: Path, names: Sequence[str]) -> Iterator[tuple[int, dict[str, Path]]]:
-    """Yields the newest generation among these models, and their files, which no save then moves."""
+    """Yields these models' newest generation, and their files, which no save then moves."""
     if not _current(folder, MANIFEST).exists():
         raise FileNotFoundError(f"{folder} holds no saved group. {nearest_path(folder)}".strip())
     with contextlib.ExitStack() as stack:
@@ -73,7 +73,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged: {error}.") from None
     if is_newer:
         raise ValueError(
-            f"{path} has format {manifest['format']}, and this version reads up to {FORMAT}. Upgrade distdispatch."
+            f"{path} has format {manifest['format']}, and this version reads up to {FORMAT}. "
+            "Upgrade distdispatch."
         )
     return dict(manifest)
 

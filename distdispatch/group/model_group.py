@@ -188,7 +188,8 @@ class ModelGroup:
     def _require_idle(self, action: str) -> None:
         if self.is_learning:
             raise RuntimeError(
-                f"Generation {self.generation + 1} is still training. Call wait() before {action}()."
+                f"Generation {self.generation + 1} is still training. "
+                f"Call wait() before {action}()."
             )
         if self._is_closed and action == "learn":
             raise RuntimeError("The group is closed. Call learn() inside its `with` block.")
@@ -226,12 +227,14 @@ def _unshared(sources: dict[str, Any]) -> dict[str, Any]:
     for name, source in sources.items():
         if not isinstance(source, (Iterable, keras.utils.PyDataset)) or hasattr(source, "shape"):
             raise TypeError(
-                f"The data of {name!r} must be (x, y) or a source of batches; got {type(source).__name__}."
+                f"The data of {name!r} must be (x, y) or a source of batches; "
+                f"got {type(source).__name__}."
             )
         if uses[id(source)] > 1 and isinstance(source, (Iterator, Feeder)):
             if not feeder.is_restartable(source):
                 raise ValueError(
-                    f"Model {name!r} shares a source that can be read only once. Give each model its own."
+                    f"Model {name!r} shares a source that can be read only once. "
+                    "Give each model its own."
                 )
             sources[name] = _OwnPasses(source)
     return sources

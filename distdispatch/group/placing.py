@@ -37,7 +37,8 @@ def _check(name: str, model: Any) -> None:
     backend.refuse_keras_2(model, f"Model {name!r}")
     if not isinstance(model, keras.Model):
         raise TypeError(
-            f"Model {name!r} is a {type(model).__name__}. Give a compiled Keras model, or a function that returns one."
+            f"Model {name!r} is a {type(model).__name__}. Give a compiled Keras model, or a "
+            "function that returns one."
         )
     if not model.compiled:
         raise ValueError(f"Model {name!r} is not compiled. Call its compile().")

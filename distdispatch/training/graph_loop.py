@@ -29,7 +29,7 @@ class GraphLoop:
         self._picker = picker
         self._stopping = tf.Variable(False, trainable=False)
         self._trace: Trace | None = None
-        self._sizes = {entry.stream: entry.stream.remaining() for entry in self._entries.values()}
+        self._sizes = {entry.stream: entry.stream.remaining() for entry in entries.values()}
 
     @staticmethod
     def can_run(entries: Mapping[int, Entry], replicas: Replicas, jit_compile: bool) -> bool:
@@ -78,7 +78,7 @@ class GraphLoop:
     def _steps_with_data(self, picks: np.ndarray) -> int:
         if all(size == math.inf for size in self._sizes.values()):
             return len(picks)
-        left = {stream: stream.remaining() for stream in self._sizes}
+        left: dict[Any, Any] = {stream: stream.remaining() for stream in self._sizes}
         for count, index in enumerate(picks.tolist()):
             stream = self._entries[index].stream
             if left[stream] <= 0:

@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.1
 @contextlib.contextmanager
 def catching_signals(on_signal: Callable[[int], None]) -> Iterator[None]:
     """Reports the first Ctrl-C and every SIGTERM. A second Ctrl-C interrupts at once."""
-    presses = []
+    presses: list[int] = []
 
     def handle(number: int, frame: Any) -> None:
         if number == signal.SIGINT and presses:

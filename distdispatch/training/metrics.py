@@ -48,7 +48,7 @@ class MetricStore:
         return {name: value.numpy().tolist() for name, value in self._reader().items()}
 
     def _read_and_reset(self) -> dict[str, tf.Tensor]:
-        results = {}
+        results: dict[str, Any] = {}
         with self.in_use(), self._strategy.scope():
             for metric in self._metrics:
                 result = metric.result()

@@ -14,8 +14,8 @@ _MEANS = ("mean", "sum_over_batch_size", "mean_with_sample_weight")
 
 def divisor(weight: Any, mask: Any, reduction: str) -> tf.Tensor | None:
     """Returns what Keras divides a loss by, unless that is in proportion to the rows."""
-    factors = [mask, weight if reduction == "mean_with_sample_weight" else None]
-    factors = [tf.cast(factor, tf.float32) for factor in factors if factor is not None]
+    given = [mask, weight if reduction == "mean_with_sample_weight" else None]
+    factors = [tf.cast(factor, tf.float32) for factor in given if factor is not None]
     if reduction not in _MEANS or not factors:
         return None
     product, *rest = sorted(factors, key=lambda factor: -factor.shape.rank)

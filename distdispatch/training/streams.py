@@ -62,6 +62,10 @@ class Stream(abc.ABC):
     def restore(self, state: State, position: bytes | None) -> None:
         """Goes to a saved place."""
 
+    def remaining(self) -> float | None:
+        """How many batches are sure to come, or None if only reading can tell."""
+        return None
+
     def shuffles(self) -> list[Any]:
         """The tf.data shuffles that it reads through."""
         return []
@@ -105,7 +109,6 @@ class DatasetStream(Stream):
         return self._iterator
 
     def remaining(self) -> float | None:
-        """How many batches are sure to come, or None if only reading can tell."""
         size = int(self._original.cardinality())
         if size == 0:
             raise self._empty()

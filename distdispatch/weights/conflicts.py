@@ -82,7 +82,7 @@ def value_of(offers: Sequence[Offer]) -> Any:
     if len(offers) == 1:
         return last.selection.read(last.tensor)
     is_complex = any(offer.tensor.dtype.startswith("complex") for offer in offers)
-    total = np.zeros(last.tensor.size, np.complex128 if is_complex else np.float64)
+    total: np.ndarray = np.zeros(last.tensor.size, np.complex128 if is_complex else np.float64)
     for offer in offers:
         if weight := offer.selection.source.weight:
             values = as_array(offer.selection.read(offer.tensor)).reshape(-1)

@@ -85,8 +85,8 @@ def _refuse_shifted_layers(ours: Selection, theirs: Selection, pairs: dict[Tenso
         if names[0] and names[0] != names[1] and (names[1] or names[0] in known):
             raise ValueError(
                 f"{ours.label} and {theirs.label} hold layers in other positions, such as "
-                f"{tensor.layer_name!r} at {tensor.name!r}, and an object checkpoint is restored by "
-                "position. Give each a prefix, or load both into the model with load_into."
+                f"{tensor.layer_name!r} at {tensor.name!r}, and an object checkpoint is restored "
+                "by position. Give each a prefix, or load both into the model with load_into."
             )
 
 

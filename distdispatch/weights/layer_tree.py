@@ -76,7 +76,7 @@ class Structures:
         if one.link.pinned or other.link.pinned:
             return False
         if one.is_named and other.is_named:
-            # Under an attribute no class is stored, so a custom layer's automatic name looks chosen.
+            # An attribute stores no class, so a custom layer's automatic name looks chosen.
             stems = {layer_names.split_number(layer.name)[0] for layer in (one, other)}
             return (
                 one.kind is None and other.kind is None and bool(one.link.key) and len(stems) == 1

@@ -137,7 +137,7 @@ class Matching:
                     self.misfits[tensor] = (
                         f"its layer has {place.among} variable(s), and {theirs.path!r} has {among}"
                     )
-                    self.pairs[tensor] = positions.get(place.position, positions[max(positions)])
+                    self.pairs[tensor] = positions.get(place.position, [*positions.values()][-1])
                 elif place.position in positions:
                     self.pairs[tensor] = positions[place.position]
             elif tensor in self._source.wanted and _is_wanted(theirs, self._target):
@@ -189,8 +189,9 @@ class Matching:
         other = "/".join(next(iter(theirs.variables.values())).parts)
         if len(rivals) > 1:
             return ValueError(
-                f"{listing(t.name for t in rivals)} of {self._source.label} could each be {other!r} "
-                f"of {self._target.label}, so the name is ambiguous. Include only one of them."
+                f"{listing(t.name for t in rivals)} of {self._source.label} could each be "
+                f"{other!r} of {self._target.label}, so the name is ambiguous. Include only one "
+                "of them."
             )
         return ValueError(
             f"{self._source.label} and {self._target.label} name the variables of {theirs.path!r} "

@@ -61,7 +61,7 @@ class Output:
         offers: Sequence[Sequence[Offer]],
         selections: Sequence[Selection],
     ) -> Callable[[], None]:
-        """Checks that the format can hold the tensors, and returns the function that writes them."""
+        """Checks that the format can hold the tensors, and returns a function that writes them."""
         if self._suffix is None:
             return lambda: self._write_checkpoint(pending, offers)
         if self._suffix == ".weights.h5":
@@ -93,7 +93,7 @@ class Output:
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
-        """An empty folder beside the output. Its name is fixed, so that a killed merge's is swept."""
+        """An empty folder beside the output. Its name is fixed, so a killed merge's is swept."""
         folder = self._path.with_name(f".{self._path.name}.partial")
         folder.mkdir(parents=True, exist_ok=True)
         try:

@@ -70,8 +70,8 @@ def _by_name(
     for by_layer in [False] if stored_only else [False, True]:
         taken = set(owners)
         for tensor in tensors:
-            name = tensor.layer_name if by_layer else tensor.name
-            found = [v for v in known.get(name or "", ()) if v not in taken and tensor not in pairs]
+            name = (tensor.layer_name if by_layer else tensor.name) or ""
+            found = [v for v in known.get(name, ()) if v not in taken and tensor not in pairs]
             if len(found) > 1:
                 raise ValueError(
                     f"The name {name!r} in {selection.label} is ambiguous: the target has "

@@ -14,7 +14,8 @@ def test_a_suite_runs_on_each_device_count_and_engine(pytester):
         import pytest
 
         def test_grid(dd_strategy, dd_engine, request):
-            assert request.node.name == f"test_grid[{dd_strategy.num_replicas_in_sync}dev-{dd_engine}]"
+            count = dd_strategy.num_replicas_in_sync
+            assert request.node.name == f"test_grid[{count}dev-{dd_engine}]"
 
         @pytest.mark.gpu(99)
         def test_many_gpus():

@@ -324,7 +324,8 @@ def test_a_killed_merge_leaves_the_old_output_and_the_next_one_sweeps_up(tmp_pat
     output.parent.mkdir()
     shutil.copy(npz(tmp_path / "old", w=column(0)), output)
     kill = "lambda done, total: done == total and os.kill(os.getpid(), 9)"
-    code = f"import os, distdispatch as dd; dd.merge([{source!r}], {str(output)!r}, overwrite=True, on_progress={kill})"
+    code = "import os, distdispatch as dd; "
+    code += f"dd.merge([{source!r}], {str(output)!r}, overwrite=True, on_progress={kill})"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == -signal.SIGKILL
     assert list(np.load(output)) == ["w"]
     dd.merge([source], output, overwrite=True)

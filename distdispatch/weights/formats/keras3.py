@@ -86,8 +86,8 @@ class Keras3File(Hdf5File):
             member = next(m for m in archive.infolist() if is_weights_member(m.filename))
             config_name = member.filename.removesuffix(WEIGHTS) + "config.json"
             has_config = config_name in archive.namelist()
-            config = json.loads(archive.read(config_name)) if has_config else {}
-            return config, [self._root(self._unzipped(archive, member))]
+            settings = json.loads(archive.read(config_name)) if has_config else {}
+            return settings, [self._root(self._unzipped(archive, member))]
 
     def _unzipped(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
         if member.compress_type == zipfile.ZIP_STORED:

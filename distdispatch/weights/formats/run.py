@@ -35,8 +35,8 @@ class RunFile(WeightFile):
                 place = Place(chain, variable, weight["position"], counts[str(weight["layers"])])
                 places.setdefault(weight["variable"], place)
                 aliases[weight["variable"]].append("/".join([model["entry"], *place.parts]))
-        uses = collections.Counter(r["name"].split("/")[0] + "\0" + r["name"] for r in records)
-        clashing = {key.partition("\0")[0] for key, count in uses.items() if count > 1}
+        uses = collections.Counter(record["name"] for record in records)
+        clashing = {name.split("/")[0] for name, count in uses.items() if count > 1}
         self._indices = {}
         for index, record in enumerate(records):
             name, own = record["name"], places.get(index)
