@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import sys
 
 from benchmarks import contenders
@@ -45,3 +46,4 @@ def main(name: str, model: str, task_count: str, devices: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # Freeing hundreds of graphs takes minutes.

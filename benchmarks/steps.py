@@ -65,15 +65,17 @@ def main() -> None:
     if not os.path.exists(options.peer_python):
         print(f"Model Garden is skipped: there is no {options.peer_python}. `make bench` makes it.")
         keys = [key for key in keys if key[2] != "garden"]
+    print(f"{machine()}. Median (least to most).\n{SKIPPED}")
     figures: dict[Key, dict[str, list[Any]]] = {k: collections.defaultdict(list) for k in keys}
     for model in dict.fromkeys(key[0] for key in keys):
         group = [key for key in keys if key[0] == model]
         for _ in range(options.starts - 1):
             _measure([key for key in group if key[1] == 4], 1, options, figures, keep_steps=False)
         _measure(group, options.rounds, options, figures, keep_steps=True)
-    _report(figures)
-    if options.plot:
-        _plot(figures, options.plot)
+        _report({key: figures[key] for key in group})
+        sys.stdout.flush()
+        if options.plot and model == "small":
+            _plot(figures, options.plot)
 
 
 def _measure(keys: list[Key], rounds: int, options: Any, figures: Any, keep_steps: bool) -> None:
@@ -113,9 +115,8 @@ def _ask(process: Any, steps: int | None) -> dict[str, Any]:
 
 
 def _report(figures: dict[Key, dict[str, list[Any]]]) -> None:
-    print(f"{machine()}. Median (least to most).\n{SKIPPED}\n")
     print(
-        "| Model | Tasks | Contender | Step, µs | First step, s | Peak memory, MB |\n"
+        "\n| Model | Tasks | Contender | Step, µs | First step, s | Peak memory, MB |\n"
         + "|---" * 6
         + "|"
     )

@@ -1,6 +1,7 @@
 """TensorFlow checkpoints: version 1 and 2, by name or by object, alone or in a SavedModel."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -95,6 +96,7 @@ def write(folder: Path, final: Path, pending: Sequence[Pending], graph: bytes | 
                 values |= {key: value for key, value in extras.items() if value is not None}
             parts.append(_save(f"{scratch}/part{len(parts)}", values))
             del values
+            _return_freed_memory()
         if Path(f"{final}.data-00000-of-{len(parts):05d}").exists():
             # Replacing shards under the old index would break it, so step through a checkpoint
             # with the same tensors in one more shard.
@@ -112,6 +114,12 @@ def _eagerly_on_cpu() -> Iterator[None]:
     """Also inside a TensorFlow 1 graph."""
     with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
         yield
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB, and seldom reuses them for aligned tensors."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _batches(pending: Sequence[Pending]) -> Iterator[list[Pending]]:
