@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-OLDEST_PYTHON ?= python3.10
+OLDEST_PYTHON ?= python3.11
 # Arguments for the target's command: make run ARGS=--recipe=gan
 ARGS ?=
 

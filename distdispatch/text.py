@@ -41,11 +41,6 @@ def nearest_path(path: Path) -> str:
     return f"Did you mean {str(missing.with_name(nearest[0]) / path.relative_to(missing))!r}?"
 
 
-def add_note(error: BaseException, note: str) -> None:
-    """Adds a line to an error's traceback, and leaves its type and message as they are."""
-    vars(error).setdefault("__notes__", []).append(note)
-
-
 def for_json(value: Any) -> Any:
     """Returns metrics with null for NaN and infinity, which JSON cannot hold."""
     if isinstance(value, Mapping):

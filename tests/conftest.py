@@ -3,6 +3,8 @@ import itertools
 
 import pytest
 
+import distdispatch as dd
+
 pytest_plugins = ["pytester"]
 
 # Devices, engine and XLA. Each value appears at least once; --exhaustive runs every combination.
@@ -12,6 +14,12 @@ ALL_MODES = list(itertools.product([1, 2, 4], ["py_function", "graph"], [False, 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Every mode, and the slow tests.")
+
+
+def pytest_sessionstart():
+    # pytester forgets the modules that a test imports, whose classes would then exist twice.
+    for name in dd.__all__:
+        getattr(dd, name)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -11,7 +11,6 @@ from distdispatch.devices.combining import as_outputs
 from distdispatch.engines import graph, py_function
 from distdispatch.engines.branch import Branch
 from distdispatch.engines.tracing import Trace, specs_of
-from distdispatch.text import add_note
 
 ALTERNATIVES = (
     "Train the entries with dd.Trainer, or make the choice inside a model with dd.RandomChoice."
@@ -72,7 +71,7 @@ class EmbeddedCall:
                 f"Entry {branch.name!r} was traced to find the shape of its output. If it only "
                 "runs eagerly, give the Dispatcher an output_signature."
             )
-            add_note(error, hang if self._is_stated else advice)
+            error.add_note(hang if self._is_stated else advice)
             raise
         if not has_spare_thread and trace.concrete.graph.as_graph_def().library.function:
             raise RuntimeError(hang)

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from distdispatch.devices import batches, internals
-from distdispatch.text import add_note
 
 # Tracing redirects Keras variables for a moment, so two traces must not overlap.
 tracing_lock = threading.RLock()
@@ -107,7 +106,7 @@ def blame_entry(error: BaseException, name: str, jit_compile: bool) -> None:
     if jit_compile and any(sign in text for sign in _XLA_SIGNS):
         reason = next(line for line in text.splitlines() if any(s in line for s in _XLA_SIGNS))
         raise xla_error(name, reason.strip()[:400]) from error
-    add_note(error, f"Raised in entry {name!r}.")
+    error.add_note(f"Raised in entry {name!r}.")
 
 
 def xla_error(name: str, reason: str) -> ValueError:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from distdispatch.group.fitting import StoppedError
-from distdispatch.text import add_note
 
 Job = Callable[[threading.Event], Any]
 
@@ -76,5 +75,5 @@ def _naming(error: BaseException, name: str) -> BaseException:
     if len(error.args) == 1 and error.args[0] == str(error):
         error.args = (f"{error}\n{note}",)
     else:
-        add_note(error, note)
+        error.add_note(note)
     return error

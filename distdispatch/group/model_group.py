@@ -21,7 +21,7 @@ from distdispatch.group import folder, placing
 from distdispatch.group.fitting import Fitter, History
 from distdispatch.group.generation import Generation
 from distdispatch.group.member import Snapshot
-from distdispatch.text import add_note, listing, suggestion
+from distdispatch.text import listing, suggestion
 
 _logger = logging.getLogger("distdispatch")
 _GRACE_SECONDS = 10.0
@@ -141,7 +141,7 @@ class ModelGroup:
                 for name in chosen:
                     self._members[name].load(files[name])
             except BaseException as error:
-                add_note(error, f"Raised in loading model {name!r}. Nothing was loaded.")
+                error.add_note(f"Raised in loading model {name!r}. Nothing was loaded.")
                 self._finish(None)
                 raise
             finally:

@@ -13,7 +13,6 @@ from typing import Any
 from distdispatch import atomic
 from distdispatch.devices import local_cluster
 from distdispatch.settings import whole_number
-from distdispatch.text import add_note
 
 _GRACE_SECONDS = 3.0
 
@@ -71,7 +70,7 @@ def serve(folder: str) -> None:
     except BaseException as error:
         failed, text = True, f"Raised on worker {index}:\n{traceback.format_exc()}"
         try:
-            add_note(error, text)
+            error.add_note(text)
             pickle.loads(outcome := cloudpickle.dumps((None, error)))
         except Exception:
             outcome = pickle.dumps((None, RuntimeError(text)))

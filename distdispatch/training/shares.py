@@ -15,6 +15,9 @@ _MEANS = ("mean", "sum_over_batch_size", "mean_with_sample_weight")
 def divisor(weight: Any, mask: Any, reduction: str) -> tf.Tensor | None:
     """Returns what Keras divides a loss by, unless that is in proportion to the rows."""
     given = [mask, weight if reduction == "mean_with_sample_weight" else None]
+    if given[1] is None and tf.is_symbolic_tensor(mask) and mask.op.type == "Reshape":
+        # `ignore_class` shapes its mask like the output, which only a second pass could give.
+        given[0] = mask.op.inputs[0]
     factors = [tf.cast(factor, tf.float32) for factor in given if factor is not None]
     if reduction not in _MEANS or not factors:
         return None
