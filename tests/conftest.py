@@ -7,7 +7,7 @@ import distdispatch as dd
 
 pytest_plugins = ["pytester"]
 
-# Devices, engine and XLA. Each value appears at least once; --exhaustive runs every combination.
+# Devices, engine and XLA. Cases take these in turn; --exhaustive runs every combination.
 MODES = [(2, "py_function", False), (4, "graph", False), (2, "graph", True)]
 ALL_MODES = list(itertools.product([1, 2, 4], ["py_function", "graph"], [False, True]))
 
@@ -24,8 +24,20 @@ def pytest_sessionstart():
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        skipped = {*(i for i in items if i.get_closest_marker("slow")), *other_modes(items)}
+        config.hook.pytest_deselected(items=list(skipped))
+        items[:] = [item for item in items if item not in skipped]
+
+
+def other_modes(items):
+    """Leaves each case one mode, in turn, so that the suite stays under ten minutes."""
+    turns = {}
+    for item in items:
+        if "mode" in item.fixturenames:
+            others = {k: v for k, v in item.callspec.params.items() if k != "mode"}
+            turn = turns.setdefault((item.function, repr(others)), len(turns))
+            if item.callspec.params["mode"] != MODES[turn % len(MODES)]:
+                yield item
 
 
 def pytest_generate_tests(metafunc):
