@@ -63,7 +63,9 @@ class CheckpointFile(WeightFile):
             return Tensor(name, shape, kind, is_optimizer_name(name, self.keys_by_name), place)
         is_optimizer = index in self.graph.optimizer_state
         own_name = self.graph.nodes[index].attributes[0].full_name
-        if place is None and "/" in own_name and not is_optimizer:
+        # Before Keras 3.16, `export` stored every variable twice.
+        is_copy = name.startswith("_all_variables/") and "variables/0" in self.keys_by_name
+        if place is None and "/" in own_name and not (is_optimizer or is_copy):
             place = Place.from_name(own_name)
         is_variable = object_graph.ATTRIBUTES not in name
         route = self.graph.routes.get(index, name) if is_variable else name
