@@ -268,8 +268,9 @@ def test_a_mean_is_weighted_in_float64_and_counters_come_last(tmp_path_factory, 
     values, weights = zip(*pairs, strict=True)
     found = np.load(folder / "out.npz")
     np.testing.assert_allclose(
-        found["w"], np.float16(np.average(values, weights=weights)), 1e-3, 1e-7, strict=True
+        found["w"], np.float16(np.average(values, weights=weights)), 1e-3, 1e-7
     )
+    assert (found["w"].dtype, found["w"].shape) == (np.float16, ())
     assert (found["step"], report.averaged) == (len(pairs) - 1, ["w"])
 
 

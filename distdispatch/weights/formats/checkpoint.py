@@ -22,6 +22,7 @@ from distdispatch.weights.tensors import Pending, Place, Tensor, UnreadableError
 
 _NOTES = "_DISTDISPATCH_LAYERS"
 _SHARD_BYTES = 24 << 20
+_SHARDS_BETWEEN_TRIMS = 3  # Fresh pages are slow, so some memory is kept for reuse.
 
 
 class CheckpointFile(WeightFile):
@@ -98,7 +99,8 @@ def write(folder: Path, final: Path, pending: Sequence[Pending], graph: bytes | 
                 values |= {key: value for key, value in extras.items() if value is not None}
             parts.append(_save(f"{scratch}/part{len(parts)}", values))
             del values
-            _return_freed_memory()
+            if len(parts) % _SHARDS_BETWEEN_TRIMS == 0:
+                _return_freed_memory()
         if Path(f"{final}.data-00000-of-{len(parts):05d}").exists():
             # Replacing shards under the old index would break it, so step through a checkpoint
             # with the same tensors in one more shard.
