@@ -57,8 +57,9 @@ def test_nothing_is_removed_or_changed_and_additions_are_recorded():
 @pytest.mark.slow
 def test_mypy_sees_the_lazy_names_with_their_types(tmp_path):
     lines = [f"dd.{name}" for name in dd.__all__] + ["reveal_type(dd.plan({}, 1))", "dd.Trianer"]
-    code = "\n".join(["import distdispatch as dd", *lines])
-    shown = python("-m", "mypy", "--cache-dir", tmp_path, "-c", code, status=1).stdout
+    script = tmp_path / "user.py"
+    script.write_text("\n".join(["import distdispatch as dd", *lines]))
+    shown = python("-m", "mypy", "--cache-dir", tmp_path, script, status=1).stdout
     assert "list[" in shown and shown.count("error:") == 1 and "Trianer" in shown
 
 
