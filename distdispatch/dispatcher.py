@@ -11,7 +11,7 @@ import tensorflow as tf
 from distdispatch.devices import backend, batches, internals, scopes
 from distdispatch.devices.combining import COMBINES
 from distdispatch.devices.exchange import Exchange
-from distdispatch.devices.replicas import Replicas
+from distdispatch.devices.replicas import Replicas, replicas_met
 from distdispatch.engines import checked_engine, embedding
 from distdispatch.engines.branch import Branch
 from distdispatch.engines.py_function import PyFunctionEngine
@@ -200,7 +200,7 @@ class Dispatcher:
             step, index = context.merge_call(lambda _: self._pick_in_graph())
             value = call.build(index, self._branches, (batch, shared))
         except RuntimeError as error:
-            if "merge_call" not in str(error):
+            if not replicas_met(error):
                 raise
             raise RuntimeError(
                 "Inside strategy.run, replicas cannot meet within control flow or a nested "

@@ -121,6 +121,11 @@ class Replicas:
         return len(self.ids) - 1
 
 
+def replicas_met(error: RuntimeError) -> bool:
+    """Whether TensorFlow raised `error` for an all-reduce inside a nested function or branch."""
+    return "merge_call" in str(error)
+
+
 def _is_cpu(device: str | None) -> bool:
     return "CPU" in (device or "CPU")
 

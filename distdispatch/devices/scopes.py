@@ -22,6 +22,11 @@ def variables_of(holder: Any) -> list[Any]:
     return variables_of(holder.state) if hasattr(holder, "state") else []
 
 
+def are_on_cpu(variables: Iterable[Any]) -> bool:
+    devices = (tf.DeviceSpec.from_string(storage(variable).device) for variable in variables)
+    return all(device.device_type == "CPU" for device in devices)
+
+
 def is_default(strategy: tf.distribute.Strategy) -> bool:
     return not isinstance(strategy, _KINDS)
 

@@ -47,7 +47,7 @@ class EmbeddedCall:
             i: functools.partial(self._traced, branch, arguments) for i, branch in branches.items()
         }
         cases |= dict.fromkeys(plain, functools.partial(self._eager, index, plain, arguments))
-        flat = graph.switch(index, cases, max(branches) + 1)
+        flat = graph.switch(index, cases)
         supply = iter(tf.nest.flatten(flat))
         return tf.nest.map_structure(lambda spec: spec and next(supply), self._specs)
 

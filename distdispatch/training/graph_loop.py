@@ -2,16 +2,17 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices.replicas import Replicas
+from distdispatch.devices.replicas import Replicas, replicas_met
 from distdispatch.engines import graph
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
+from distdispatch.training import branching
 from distdispatch.training.streams import states_shapes
 from distdispatch.training.stretch import Entry, Stretch
 
@@ -94,44 +95,51 @@ class GraphLoop:
         raise error
 
     def _build(self) -> Trace:
-        widths = []
+        width = 0
         for entry in self._entries.values():
             with entry.step.blamed():
-                widths.append(1 + len(entry.step.prepare(entry.stream.signature).scalars))
-        blank = -np.ones((_MOST_STEPS_PER_CALL, max(widths)), np.float32)
-        self._outputs = tf.Variable(blank, trainable=False)
-        iterators = {index: entry.stream.iterator for index, entry in self._entries.items()}
+                width = max(width, 1 + len(entry.step.prepare(entry.stream.signature).scalars))
+            entry.stream.open()
+        self._outputs = tf.Variable(tf.zeros([_MOST_STEPS_PER_CALL, width]), trainable=False)
+        if branching.may_branch(self._entries):
+            try:
+                trace = self._loop(
+                    lambda pick: branching.step(pick, self._entries, self._replicas, self._padded)
+                )
+                # Placing fails if an entry uses, say, a lookup table on another device.
+                trace.run_flat([tf.zeros([0], tf.int32)])
+                return trace
+            except tf.errors.InvalidArgumentError:
+                pass
+            except RuntimeError as error:
+                if not replicas_met(error):
+                    raise
+        return self._loop(self._step_across_devices)
 
-        def branch(index: int) -> tf.Tensor:
-            entry = self._entries[index]
-            batch = tf.nest.map_structure(
-                _with_spec, iterators[index].get_next(), entry.stream.signature
-            )
+    def _step_across_devices(self, pick: tf.Tensor) -> tf.Tensor:
+        def branch(entry: Any) -> tf.Tensor:
             with entry.step.blamed():
-                output = entry.step.build(batch)
-            return tf.pad(output, [[0, max(widths) - output.shape[0]]])
+                return self._padded(entry.step.build(entry.stream.next_in_graph()))
 
+        cases = {i: functools.partial(branch, entry) for i, entry in self._entries.items()}
+        return graph.switch(pick, cases)
+
+    def _padded(self, output: tf.Tensor) -> tf.Tensor:
+        missing = self._outputs.shape[1] - output.shape[0]
+        return tf.pad(output, [[0, missing]]) if missing else output
+
+    def _loop(self, step: Callable[[tf.Tensor], tf.Tensor]) -> Trace:
         def loop(picks: tf.Tensor) -> None:
             def advance(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                cases = {index: functools.partial(branch, index) for index in self._entries}
-                output = graph.switch(picks[done], cases, len(self._picker.names))
+                output = step(picks[done])
                 self._outputs.scatter_update(tf.IndexedSlices(output, done))
                 return done + 1, tf.math.is_finite(output[1])
 
             def goes_on(done: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
                 return (done < steps) & finite & ~self._stopping
 
-            self._outputs.assign(blank)
+            self._outputs.assign(-tf.ones(self._outputs.shape))
             steps = tf.size(picks)
             tf.while_loop(goes_on, advance, [0, True], parallel_iterations=1)
 
         return Trace(loop, (tf.TensorSpec([None], tf.int32),))
-
-
-def _with_spec(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
-    """Hides a static batch size that the signature leaves open."""
-    return (
-        tensor
-        if tensor.shape == spec.shape
-        else tf.compat.v1.placeholder_with_default(tensor, spec.shape)
-    )

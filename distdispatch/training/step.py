@@ -1,16 +1,16 @@
 """The training step of one entry: contribute on each replica, sum once, update each device."""
 
 import contextlib
-import functools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from distdispatch.devices import batches, internals, randomness, scopes
-from distdispatch.devices.replicas import Replicas
+from distdispatch.devices.replicas import Replicas, Shards, replicas_met
 from distdispatch.engines.tracing import (
     Trace,
     Traces,
@@ -27,6 +27,8 @@ from distdispatch.training.survey import Survey, survey
 from distdispatch.training.tasks import Task
 
 _logger = logging.getLogger("distdispatch")
+# On a CPU, XLA hands an update's parts to other threads, which costs more than a small one takes.
+_FEWEST_COMPILED = 65_536
 
 
 class LocalBatches(tuple[Any, ...]):
@@ -51,6 +53,7 @@ class Step:
         self.jit_compile = jit_compile and not task.runs_own_step(training)
         self.traces = Traces(self.build)
         self.survey: Survey | None = None
+        self._surveyed: Any = None
         self._replicas = replicas
         self._seeds = seeds
         self._training = training
@@ -63,14 +66,22 @@ class Step:
             self._fixed_trace = Trace(self.build, signature)
         return self._fixed_trace
 
-    def prepare(self, signature: Any) -> Survey:
-        """Builds the entry's layers and metrics for batches of this signature."""
+    def prepare(self, signature: Any, *, may_build: bool = False) -> Survey:
+        """Builds the entry's metrics for batches of this signature, and its layers if it may."""
         signature = signature[0] if isinstance(signature, LocalBatches) else signature
         signature = batches.with_any_rows(signature)
+        if self.survey and signature == self._surveyed:
+            return self.survey
+        known = len(self.task.variables)
         with tracing_lock, internals.outside_any_graph():
             found = survey(self.task, signature, self._training, self._replicas, self._seeds)
             if self._metrics is None:
                 self._metrics = MetricStore(self.task.metrics, self._replicas.strategy)
+        if len(self.task.variables) != known and not may_build:
+            raise ValueError(
+                f"Entry {self.task.name!r} made new variables in its first step, too late for "
+                "optimizers and checkpoints. Call the model once before making the Trainer."
+            )
         if self.survey and self.survey.scalars != found.scalars:
             raise ValueError(
                 f"Entry {self.task.name!r} reports {found.scalars} for one kind of batch and "
@@ -82,48 +93,43 @@ class Step:
                 "other numbers. Use keras.random, or tf.random.stateless_*.",
                 self.task.name,
             )
-        self.survey = found
+        self.survey, self._surveyed = found, None if may_build else signature
         return found
 
     def build(self, batch: Any, signals: tf.Tensor | None = None) -> tf.Tensor:
         """Adds the step to the graph being traced."""
-        task, replicas = self.task, self._replicas
-        found = self._prepare_without_new_variables(specs_of(batch))
-        assert self._metrics is not None
-        randomness.reseed_graph(task.name, replicas.ids[0])
+        replicas = self._replicas
+        self.prepare(specs_of(batch))
+        randomness.reseed_graph(self.task.name, replicas.ids[0])
         shards = replicas.adopt(batch) if isinstance(batch, LocalBatches) else replicas.split(batch)
-        work = Contribution(
-            task,
-            found,
-            self._metrics,
-            self._seeds,
-            replicas,
-            shards,
-            self._training,
-            self.jit_compile,
-            signals,
-        )
-        with self._metrics.in_use():
-            try:
+        work = self._contribution(shards, signals)
+        try:
+            with work.metrics.in_use():
                 packed, sparse = zip(*replicas.run(work.on_replica), strict=True)
-            except RuntimeError as error:
-                if self.jit_compile and "merge_call" in str(error):
-                    reason = "replicas meet in it, as with BatchNormalization(synchronized=True)."
-                    raise xla_error(task.name, reason) from error
-                raise
-        summed = replicas.all_sum(packed)
-        rows = [
-            tuple(replicas.gather(part) for part in zip(*copies, strict=True))
-            for copies in zip(*sparse, strict=True)
-        ]
+        except RuntimeError as error:
+            if self.jit_compile and replicas_met(error):
+                reason = "replicas meet in it, as with BatchNormalization(synchronized=True)."
+                raise xla_error(self.task.name, reason) from error
+            raise
+        summed, rows = replicas.all_sum(packed), self._gathered(sparse)
         reports = []
         for slot, device in enumerate(replicas.devices if self._training else replicas.devices[:1]):
-            update = functools.partial(self._update, work, summed[slot], rows, slot)
             with tf.device(device):
-                reports.append(
-                    compiled(update) if self.jit_compile and self._training else update()
-                )
+                reports.append(self._update(work, summed[slot], rows, slot))
         return reports[0]
+
+    def contribute(self, batch: Any, slot: int) -> tuple[Contribution, Any]:
+        """The first half of `build` on one replica. Returns also what it sends to the others."""
+        randomness.reseed_graph(self.task.name, self._replicas.ids[slot])
+        work = self._contribution(self._replicas.split(batch), None)
+        with work.metrics.in_use():
+            return work, work.on_replica(slot)
+
+    def update(self, work: Contribution, received: list[Any], slot: int) -> tf.Tensor:
+        """The second half on one device, from what every replica has sent."""
+        packed, sparse = zip(*received, strict=True)
+        summed = [self._replicas.total(column) for column in zip(*packed, strict=True)]
+        return self._update(work, summed, self._gathered(sparse), slot)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -147,9 +153,41 @@ class Step:
         if self._metrics is not None:
             self._metrics.take()
 
+    def _contribution(self, shards: Shards, signals: tf.Tensor | None) -> Contribution:
+        assert self.survey is not None and self._metrics is not None
+        return Contribution(
+            self.task,
+            self.survey,
+            self._metrics,
+            self._seeds,
+            self._replicas,
+            shards,
+            self._training,
+            self.jit_compile,
+            signals,
+        )
+
+    def _gathered(self, sparse: Sequence[Any]) -> list[Any]:
+        """Joins the replicas' (values, indices) of each sparse gradient."""
+        return [
+            tuple(self._replicas.gather(part) for part in zip(*copies, strict=True))
+            for copies in zip(*sparse, strict=True)
+        ]
+
     def _update(self, work: Contribution, summed: list[Any], rows: list[Any], slot: int) -> Any:
-        if self.jit_compile:  # Keras's ops cannot take a tensor of the enclosing graph.
-            summed, rows = tf.nest.map_structure(tf.identity, (summed, rows))
+        trained = work.dense + work.sparse
+        is_small = sum(math.prod(variable.shape) for variable in trained) < _FEWEST_COMPILED
+        if not self.jit_compile or (is_small and scopes.are_on_cpu(trained)):
+            return self._apply(work, summed, rows, slot)
+
+        def apply() -> Any:
+            # Keras's ops cannot take a tensor of the enclosing graph.
+            own_summed, own_rows = tf.nest.map_structure(tf.identity, (summed, rows))
+            return self._apply(work, own_summed, own_rows, slot)
+
+        return compiled(apply)
+
+    def _apply(self, work: Contribution, summed: list[Any], rows: list[Any], slot: int) -> Any:
         report, gradients, changes = work.unpack(summed)
         for variable, change in changes:
             self._replicas.component(scopes.storage(variable), slot).assign_add(change)
@@ -163,13 +201,3 @@ class Step:
             gradients = [by_variable[id(variable)] for variable in variables]
             apply_on_device(self.task.optimizer, gradients, variables, self._replicas, slot)
         return report
-
-    def _prepare_without_new_variables(self, signature: Any) -> Survey:
-        known = len(self.task.variables)
-        found = self.prepare(signature)
-        if len(self.task.variables) != known:
-            raise ValueError(
-                f"Entry {self.task.name!r} made new variables in its first step, too late for "
-                "optimizers and checkpoints. Call the model once before making the Trainer."
-            )
-        return found

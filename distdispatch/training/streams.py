@@ -99,10 +99,11 @@ class DatasetStream(Stream):
             )
             self._sizes_vary = not even and len(specs) > 1
 
-    @property
-    def iterator(self) -> Any:
+    def open(self) -> Any:
+        """Returns the iterator, which it makes the first time."""
         if self._iterator is None:
-            dataset = self._original.repeat() if self.repeats else self._original
+            ends = self._original.cardinality() != tf.data.INFINITE_CARDINALITY
+            dataset = self._original.repeat() if self.repeats and ends else self._original
             self._savable = SavableIterator(dataset) if self._is_savable else None
             self._iterator = self._savable.iterator if self._savable else iter(dataset)
             self._read = internals.flat_reader(self._iterator)
@@ -119,7 +120,7 @@ class DatasetStream(Stream):
     def next_flat(self) -> Any:
         """Like `next`, as a flat list. Only for a stream with a signature."""
         if self._iterator is None:
-            _ = self.iterator
+            self.open()
         try:
             tensors = self._read()
         except tf.errors.OutOfRangeError:
@@ -129,11 +130,22 @@ class DatasetStream(Stream):
         self.taken += 1
         return tensors
 
+    def next_in_graph(self) -> Any:
+        """Adds a read to the graph being traced. The caller opens the stream and counts."""
+
+        def with_spec(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+            """Hides a static batch size that the signature leaves open."""
+            if tensor.shape == spec.shape:
+                return tensor
+            return tf.compat.v1.placeholder_with_default(tensor, spec.shape)
+
+        return tf.nest.map_structure(with_spec, self._iterator.get_next(), self.signature)
+
     def next(self) -> Any:
         if self._peeked is not None:
             batch, self._peeked = self._peeked, None
             return batch
-        batch = next(self.iterator, None)
+        batch = next(self.open(), None)
         if batch is None:
             return self.ended()
         self.taken += 1
@@ -177,7 +189,7 @@ class DatasetStream(Stream):
     def restore(self, state: State, position: bytes | None) -> None:
         if position is not None and state.get("repeats") == self.repeats:
             try:
-                _ = self.iterator
+                self.open()
                 assert self._savable
                 self._savable.restore(list(map(io.BytesIO(position).read, state["parts"])))
                 self.taken, self._peeked = state["taken"], None

@@ -217,7 +217,9 @@ class Trainer:
             is_ready = task.is_built and all(optimizer.built for optimizer in task.optimizers[1:])
             if not is_ready and task.name in self._streams:
                 with self._steps[task.name].blamed():
-                    self._steps[task.name].prepare(self._streams[task.name].peek_signature())
+                    self._steps[task.name].prepare(
+                        self._streams[task.name].peek_signature(), may_build=True
+                    )
         build_optimizers(self._tasks, strategy)
         if jit_compile and (own := [task.name for task in self._tasks if task.runs_own_step()]):
             _logger.warning("%s run(s) an own train_step, which is not compiled.", listing(own))

@@ -100,3 +100,13 @@ def test_unseeded_draws_come_from_the_given_generator():
     np.testing.assert_array_equal(
         drawn, keras.random.normal([4], seed=keras.random.SeedGenerator(3))
     )
+
+
+def test_a_switch_by_call_stays_one_op_and_runs_one_branch():
+    count = tf.Variable(0)
+    branches = [lambda: count.assign_add(1), lambda: count.assign_add(10)]
+    function = tf.function(lambda index: internals.case_by_call(index, branches))
+    graph = function.get_concrete_function(tf.TensorSpec([], tf.int32)).graph
+    (case,) = (op for op in graph.get_operations() if op.type == "Case")
+    assert not case.node_def.attr["_lower_using_switch_merge"].b
+    assert [int(function(tf.constant(index))) for index in (1, 0)] == [10, 11]
