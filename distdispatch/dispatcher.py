@@ -12,15 +12,14 @@ from distdispatch.devices import backend, batches, internals, scopes
 from distdispatch.devices.combining import COMBINES
 from distdispatch.devices.exchange import Exchange
 from distdispatch.devices.replicas import Replicas, replicas_met
-from distdispatch.engines import checked_engine, embedding
+from distdispatch.engines import ENGINES, embedding
 from distdispatch.engines.branch import Branch
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.engines.tracing import Trace, blame_entry
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
-from distdispatch.settings import whole_number
-from distdispatch.text import suggestion
+from distdispatch.settings import one_of, whole_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +68,11 @@ class Dispatcher:
         output_signature: Any = None,
     ) -> None:
         entries = as_registry(registry)
-        if combine not in COMBINES:
-            raise ValueError(f"There is no combine={combine!r}. {suggestion(combine, COMBINES)}")
+        one_of("combine", combine, COMBINES)
         specs = tf.nest.flatten(output_signature)
         if not all(spec is None or isinstance(spec, tf.TypeSpec) for spec in specs):
             raise TypeError(f"output_signature must hold tf.TensorSpecs; got {output_signature!r}.")
-        self._is_lazy = checked_engine(engine) == "py_function"
+        self._is_lazy = one_of("engine", engine, ENGINES) == "py_function"
         self._picker = Picker(entries, policy, seed)
         self._replicas = Replicas(_strategy_for(entries, strategy))
         self._engine = PyFunctionEngine(len(self._replicas.ids))

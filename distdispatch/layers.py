@@ -11,7 +11,7 @@ import tensorflow as tf
 from distdispatch.devices import backend, randomness, scopes
 from distdispatch.policies.planning import probabilities
 from distdispatch.registry import as_registry
-from distdispatch.text import suggestion
+from distdispatch.settings import one_of
 
 __all__ = ["RandomChoice"]
 
@@ -51,13 +51,10 @@ class RandomChoice(keras.Layer):
             backend.refuse_keras_2(choice, f"Entry {name!r}")
         self._names = tuple(registry)
         self._chances = tuple(probabilities(_by_name(weights, registry.weights)).values())
-        if inference not in (*_MODES, *self._names):
-            known = suggestion(str(inference), (*_MODES, *self._names))
-            raise ValueError(f"There is no inference={inference!r}. {known}")
         self.choices = list(registry.values())
         self.per_example = per_example
         self.seed = seed
-        self.inference = inference
+        self.inference = one_of("inference", inference, (*_MODES, *self._names))
         self.seed_generator = keras.random.SeedGenerator(
             seed, name=randomness.SAME_ON_EVERY_REPLICA
         )

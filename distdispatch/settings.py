@@ -1,8 +1,18 @@
-"""Checks on numbers that users pass."""
+"""Checks on the numbers and choices that users pass."""
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import SupportsFloat
+
+from distdispatch.text import suggestion
+
+
+def one_of(name: str, value: str, choices: Sequence[str]) -> str:
+    """Returns `value`, or raises and offers the nearest of `choices`."""
+    if value not in choices:
+        raise ValueError(f"There is no {name}={value!r}. {suggestion(str(value), choices)}")
+    return value
 
 
 def whole_number(name: str, value: object, least: int = 0) -> int:

@@ -1,14 +1,13 @@
 """`distdispatch inspect`: what a weights file holds, from its metadata alone."""
 
 import json
-from pathlib import Path
 
 from absl import flags
 
 from distdispatch.cli import parsing, startup
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
-from distdispatch.weights import opening, paths
+from distdispatch.weights import opening
 from distdispatch.weights.tensors import Tensor
 
 USAGE = "distdispatch inspect PATH [flags]"
@@ -24,7 +23,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     parsing.refuse_unknown(given, values)
     if len(given) != 1:
         raise UsageError(f"Give one path. Usage: {USAGE}")
-    prepare_to_read(given[0], values.verbose)
+    startup.prepare_to_read(given[0], values.verbose)
     with opening.open_weights(given[0]) as file:
         tensors = list(file.tensors.values())
     count, size = sum(t.size for t in tensors), sum(t.nbytes for t in tensors)
@@ -46,16 +45,6 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     rows = [(t.name, t.shape, t.dtype, _remark(t)) for t in tensors]
     print_table(["name", "shape", "dtype", "layer name" * any(row[3] for row in rows)], rows, [])
     print(f"{file.format}: {len(tensors):,} tensors, {count:,} values, {size:,} bytes")
-
-
-def prepare_to_read(path: str, verbose: bool) -> None:
-    """Reports a wrong path as wrong usage, and starts TensorFlow quietly if the file needs it."""
-    try:
-        resolved = paths.resolve(Path(path).expanduser())
-    except FileNotFoundError as error:
-        raise UsageError(str(error)) from None
-    if opening.is_checkpoint(resolved):
-        startup.load_tensorflow(verbose)
 
 
 def _remark(tensor: Tensor) -> str:

@@ -18,8 +18,8 @@ from distdispatch.dispatcher import Dispatcher
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.recipes.job import Job
+from distdispatch.training.data.sources import open_streams
 from distdispatch.training.progress import show_progress
-from distdispatch.training.sources import open_streams
 from distdispatch.training.trainer import Trainer
 
 
@@ -69,6 +69,8 @@ def run(
         planned = runner.planned_counts
         evaluation = {} if job.eval_data is None else runner.evaluate(job.eval_data)
     else:
+        if values.when_exhausted == "drop":
+            raise UsageError("--when_exhausted=drop needs a job that trains. Use repeat or stop.")
         runner = Dispatcher(job.registry, combine=job.combine, **settings)
         record_flags()
         picker = Picker(job.registry, policy, values.seed)

@@ -12,7 +12,6 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from distdispatch.cli import parsing, startup
 from distdispatch.cli.errors import UsageError
-from distdispatch.cli.inspect import prepare_to_read
 from distdispatch.cli.tables import print_table
 from distdispatch.text import printable
 from distdispatch.weights.conflicts import ON_CONFLICT, FuseReport
@@ -52,7 +51,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         raise UsageError(f"Give the sources and --output. Usage: {USAGE}")
     sources = [_source(values, paths, number) for number in range(1, len(paths) + 1)]
     for path in paths:
-        prepare_to_read(path, values.verbose)
+        startup.prepare_to_read(path, values.verbose)
     output = values.output or "merged"
     if Output(output).is_checkpoint and not values.dry_run:
         startup.load_tensorflow(values.verbose)

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from absl import flags
 
@@ -13,14 +11,17 @@ from distdispatch.cli import (
     parsing,
     policy_flags,
     recipe_lookup,
+    redirects,
     startup,
     summary,
     workers,
 )
 from distdispatch.cli.errors import UsageError
 from distdispatch.devices import local_cluster
+from distdispatch.engines import ENGINES
 from distdispatch.recipes import BUILT_IN
 from distdispatch.recipes.job import Job
+from distdispatch.training import WHEN_EXHAUSTED
 
 USAGE = (
     "distdispatch run [RECIPE] [flags]\n\n"
@@ -36,7 +37,7 @@ def define_flags(values: flags.FlagValues) -> None:
     def count(name: str, default: int | None, meaning: str, least: int = 1) -> None:
         flags.DEFINE_integer(name, default, meaning, least, flag_values=values)
 
-    def choice(name: str, choices: list[str], meaning: str) -> None:
+    def choice(name: str, choices: Sequence[str], meaning: str) -> None:
         flags.DEFINE_enum(name, choices[0], choices, meaning, flag_values=values)
 
     def switch(name: str, meaning: str) -> None:
@@ -45,13 +46,13 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("recipe", "digits", "RECIPE, for flagfiles.", flag_values=values)
     count("steps", None, "Run until this step. Default: the recipe's.", least=0)
     startup.define_devices(values)
-    choice("engine", ["py_function", "graph"], "How the picked entry is run.")
+    choice("engine", ENGINES, "How the picked entry is run.")
     switch("jit_compile", "Compile the entries with XLA.")
     flags.DEFINE_string("run_dir", None, "Save here, and resume from here.", flag_values=values)
     count("steps_per_loop", 100, "The steps between reports.")
     count("checkpoint_every", 1000, "The steps between checkpoints.")
     count("keep", 3, "How many checkpoints to keep.")
-    choice("when_exhausted", ["repeat", "drop", "stop"], "What to do when a source ends.")
+    choice("when_exhausted", WHEN_EXHAUSTED, "What to do when a source ends.")
     policy_flags.define(values)
     count("local_workers", None, "Start a cluster of this many processes on this machine.")
     switch("slurm", "Join a cluster from Slurm's environment. TF_CONFIG needs no flag.")
@@ -82,7 +83,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
 
     strategy = jobs.make_strategy(devices, values)
     with (
-        _stdout_to_stderr()
+        redirects.stdout_to_stderr()
         if values.json or not jobs.is_chief(strategy)
         else contextlib.nullcontext()
     ):
@@ -128,17 +129,3 @@ def _parse_own_flags(values: flags.FlagValues, names: list[str], rest: list[str]
     parsing.refuse_extra(parsing.parse_known(own, rest), [*values, *names])
     parsing.parse_known(flags.FLAGS, [])  # Marks them as parsed, and runs their validators.
     return "".join(f"{line}\n" for name in names if (line := own[name].serialize()))
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import sys
-import tempfile
-from collections.abc import Iterator
+from pathlib import Path
 
 from absl import flags
 
+from distdispatch.cli import redirects
 from distdispatch.cli.errors import UsageError
 from distdispatch.devices import backend
+from distdispatch.weights import opening, paths
 
 
 def define_verbose(values: flags.FlagValues) -> None:
@@ -37,7 +37,7 @@ def load_tensorflow(verbose: bool) -> None:
     """Imports TensorFlow and looks for GPUs, which both print whatever the log level is."""
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with contextlib.nullcontext() if verbose else _stderr_held_back():
+    with contextlib.nullcontext() if verbose else redirects.stderr_held_back():
         backend.require_keras_3()
         import tensorflow as tf
 
@@ -46,19 +46,11 @@ def load_tensorflow(verbose: bool) -> None:
         tf.get_logger().setLevel("ERROR")
 
 
-@contextlib.contextmanager
-def _stderr_held_back() -> Iterator[None]:
-    sys.stderr.flush()
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except ImportError:
-            held.seek(0)
-            os.write(original, held.read())
-            raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)
+def prepare_to_read(path: str, verbose: bool) -> None:
+    """Reports a wrong path as wrong usage, and starts TensorFlow quietly if the file needs it."""
+    try:
+        resolved = paths.resolve(Path(path).expanduser())
+    except FileNotFoundError as error:
+        raise UsageError(str(error)) from None
+    if opening.is_checkpoint(resolved):
+        load_tensorflow(verbose)

@@ -8,6 +8,10 @@ import tensorflow as tf
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 
+class LocalBatches(tuple[Any, ...]):
+    """A batch for each replica in this process, in place of a global batch."""
+
+
 def as_tensors(batch: Any, subject: str) -> Any:
     """Returns `batch` with tensors as leaves, having checked that they have equally many rows."""
     leaves = tf.nest.flatten(batch)

@@ -23,6 +23,10 @@ def reseed_graph(*identity: object) -> None:
             graph.seed = zlib.crc32(repr((graph.seed, *identity)).encode())
 
 
+def is_stateful_random(op: str) -> bool:
+    return op.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDistorted"))
+
+
 def seed_states(variables: Iterable[Any]) -> list[Any]:
     """Returns the Keras seed states that each replica should use differently."""
     return [

@@ -1,6 +1,6 @@
 """Which strategy a job runs under, and whether its variables belong to it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +11,12 @@ from distdispatch.devices import backend
 def storage(variable: Any) -> tf.Variable:
     """Returns the TensorFlow variable behind a Keras variable, or the variable itself."""
     return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def copies(variable: Any) -> Sequence[tf.Variable]:
+    """Returns a variable's copy on each device in this process."""
+    stored = storage(variable)
+    return tuple(getattr(stored, "values", [stored]))
 
 
 def variables_of(holder: Any) -> list[Any]:

@@ -151,10 +151,11 @@ class Fitter:
             yield from self._one_pass(source)
 
     def _one_pass(self, source: Iterable[Any]) -> Iterator[Any]:
-        count = 0
-        for count, batch in enumerate(source, 1):  # noqa: B007
+        is_empty = True
+        for batch in source:
+            is_empty = False
             yield batch
-        if not count:
+        if is_empty:
             raise ValueError("Its source is empty, or has ended and cannot be read again.")
 
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from distdispatch.policies.base import Policy, Sampler
 from distdispatch.policies.trends import LossTrends
-from distdispatch.settings import positive_number, whole_number
-from distdispatch.text import suggestion
+from distdispatch.settings import one_of, positive_number, whole_number
 
 _REWARDS = ("progress", "loss")
 _SCORE_MEMORY = 0.8
@@ -27,8 +26,7 @@ def bandit(*, reward: str = "progress", update_every: int = 50, exploration: flo
         update_every: The steps between updates.
         exploration: e, the share of steps that is spread evenly.
     """
-    if reward not in _REWARDS:
-        raise ValueError(f"There is no reward {reward!r}. {suggestion(str(reward), _REWARDS)}")
+    one_of("reward", reward, _REWARDS)
     if positive_number("exploration", exploration) > 1:
         raise ValueError(f"exploration is a share, so at most 1; got {exploration!r}.")
     return Bandit(reward, whole_number("update_every", update_every, least=1), float(exploration))

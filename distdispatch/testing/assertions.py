@@ -45,7 +45,7 @@ def _copies(value: Any, name: str) -> Iterator[tuple[str, Any]]:
                 stored = scopes.storage(variable)
                 if stored.synchronization != tf.VariableSynchronization.ON_READ:
                     label = getattr(variable, "path", variable.name)
-                    yield label, getattr(stored, "values", [stored])
+                    yield label, scopes.copies(stored)
         elif isinstance(leaf, tf.distribute.DistributedValues):
             yield name, leaf.values
         elif leaf is not None and not hasattr(leaf, "variables"):

@@ -8,6 +8,8 @@ from typing import Any
 
 import pytest
 
+from distdispatch.engines import ENGINES
+
 _OPT_IN = "Set distdispatch_devices = 2 in the pytest configuration, or pass --dd-devices=2."
 
 
@@ -55,7 +57,7 @@ class _Harness:
         if "dd_strategy" in wanted:
             metafunc.parametrize("dd_strategy", counts, indirect=True, ids="{}dev".format)
         if "dd_engine" in wanted:
-            metafunc.parametrize("dd_engine", ["py_function", "graph"], indirect=True)
+            metafunc.parametrize("dd_engine", ENGINES, indirect=True)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         for mark in item.iter_markers("gpu"):

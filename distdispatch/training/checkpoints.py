@@ -9,9 +9,9 @@ from typing import Any
 from distdispatch.devices.exchange import Exchange
 from distdispatch.policies.picker import Picker
 from distdispatch.text import listing
+from distdispatch.training.data.stream import ShardedStream, Stream
 from distdispatch.training.directory import RunDirectory, Saved
 from distdispatch.training.inventory import Inventory
-from distdispatch.training.streams import ShardedStream, Stream
 from distdispatch.training.tally import Tally
 
 _logger = logging.getLogger("distdispatch")

@@ -8,15 +8,15 @@ import tensorflow as tf
 
 from distdispatch.devices import scopes
 from distdispatch.devices.exchange import Exchange, fingerprint
-from distdispatch.devices.replicas import Replicas
+from distdispatch.training.data.stream import ShardedStream, Stream
 from distdispatch.training.step import Step
-from distdispatch.training.streams import ShardedStream, Stream
 
 
 def evaluate(
-    steps: Mapping[str, Step], streams: Mapping[str, Stream], replicas: Replicas, exchange: Exchange
+    steps: Mapping[str, Step], streams: Mapping[str, Stream], exchange: Exchange
 ) -> dict[str, dict[str, Any]]:
     """Reads each stream once, and runs all the entries that share it on each batch."""
+    replicas = exchange.replicas
     readers: dict[Stream, list[str]] = {}
     for name, stream in streams.items():
         readers.setdefault(stream, []).append(name)
@@ -24,7 +24,7 @@ def evaluate(
     for stream, names in readers.items():
         outputs: dict[str, list[Any]] = {name: [] for name in names}
         try:
-            for batch in _batches(stream, replicas, exchange):
+            for batch in _batches(stream, exchange):
                 for name in names:
                     with steps[name].blamed(), replicas.one_thread_at_a_time():
                         outputs[name].append(steps[name].traces(batch).numpy())
@@ -40,8 +40,7 @@ def evaluate(
 @contextlib.contextmanager
 def unchanged(variables: Sequence[Any]) -> Iterator[None]:
     """Puts back seeds and statistics, which a loss function changes even when it is evaluated."""
-    stored = [scopes.storage(variable) for variable in variables]
-    copies = [c for v in stored if not v.trainable for c in getattr(v, "values", [v])]
+    copies = [c for v in variables if not scopes.storage(v).trainable for c in scopes.copies(v)]
     before = [tf.identity(copy) for copy in copies]
     try:
         yield
@@ -50,14 +49,14 @@ def unchanged(variables: Sequence[Any]) -> Iterator[None]:
             copy.assign(value, read_value=False)
 
 
-def _batches(stream: Stream, replicas: Replicas, exchange: Exchange) -> Iterator[Any]:
+def _batches(stream: Stream, exchange: Exchange) -> Iterator[Any]:
     while True:
         batch = stream.next()
         if isinstance(stream, ShardedStream):
             if all(exchange.share(batch is None)):
                 return
             batch = batch or stream.nothing()
-        elif replicas.in_cluster:
+        elif exchange.replicas.in_cluster:
             exchange.require_same_batches({stream.label: fingerprint(batch)})
         if batch is None:
             return

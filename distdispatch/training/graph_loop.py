@@ -13,7 +13,7 @@ from distdispatch.engines import graph
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
 from distdispatch.training import branching
-from distdispatch.training.streams import states_shapes
+from distdispatch.training.data.dataset_stream import states_shapes
 from distdispatch.training.stretch import Entry, Stretch
 
 # A switch visits the dead ops of every branch, so past a few branches the host is faster.

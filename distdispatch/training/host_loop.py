@@ -9,7 +9,8 @@ import tensorflow as tf
 from distdispatch.devices.exchange import Exchange, fingerprint
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.policies.picker import Picker
-from distdispatch.training.streams import ShardedStream, Stream, states_shapes
+from distdispatch.training.data.dataset_stream import states_shapes
+from distdispatch.training.data.stream import ShardedStream, Stream
 from distdispatch.training.stretch import Entry, Stretch
 
 # On a cluster each step also sums these two: whether to stop, and the pick.

@@ -44,7 +44,7 @@ class Inventory:
     def arrays(self) -> Iterator[np.ndarray]:
         """Yields each value, and raises rather than hand out a diverged one."""
         for variable, record in zip(self._variables, self.records, strict=True):
-            array = np.asarray(getattr(variable, "values", [variable])[0].numpy(), _numpy(variable))
+            array = np.asarray(scopes.copies(variable)[0].numpy(), variable.dtype.as_numpy_dtype)
             odd = variable.dtype.is_floating and not np.isfinite(array).all()
             if odd and (variable.trainable or np.isnan(array).any()):  # A mask may hold -inf.
                 raise FloatingPointError(
@@ -55,7 +55,7 @@ class Inventory:
 
     def assign(self, arrays: Sequence[np.ndarray]) -> None:
         for variable, array in zip(self._variables, arrays, strict=True):
-            for copy in getattr(variable, "values", [variable]):
+            for copy in scopes.copies(variable):
                 copy.assign(array, read_value=False)
 
     def difference(self, saved: Sequence[dict[str, Any]]) -> str | None:
@@ -89,10 +89,6 @@ class Inventory:
                 }
             )
         return self._indices[id(stored)]
-
-
-def _numpy(variable: tf.Variable) -> Any:
-    return variable.dtype.as_numpy_dtype
 
 
 def _identity(record: dict[str, Any] | None) -> Any:

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from distdispatch.devices import batches, internals, randomness, scopes
+from distdispatch.devices.batches import LocalBatches
 from distdispatch.devices.replicas import Replicas, Shards, replicas_met
 from distdispatch.engines.tracing import (
     Trace,
@@ -29,10 +30,6 @@ from distdispatch.training.tasks import Task
 _logger = logging.getLogger("distdispatch")
 # On a CPU, XLA hands an update's parts to other threads, which costs more than a small one takes.
 _FEWEST_COMPILED = 65_536
-
-
-class LocalBatches(tuple[Any, ...]):
-    """A batch for each replica in this process, in place of a global batch."""
 
 
 class Step:

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
+from distdispatch.training.data.stream import Stream
 from distdispatch.training.step import Step
-from distdispatch.training.streams import Stream
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import internals, scopes
+from distdispatch.devices import internals, randomness, scopes
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines.tracing import Trace
 from distdispatch.training import shares
@@ -59,7 +59,7 @@ def survey(task: Task, signature: Any, training: bool, replicas: Replicas, seeds
         [v for v in task.variables if id(v) in written and _is_float(v) and not v.trainable],
         has_divisors=bool(divisors),
         draws_global_seeds=id(seeds.state) in written,
-        draws_unsaved=any(is_stateful_random(op.type) for op in graph.get_operations()),
+        draws_unsaved=any(randomness.is_stateful_random(op.type) for op in graph.get_operations()),
     )
 
 
@@ -71,10 +71,6 @@ def dry_run() -> Iterator[set[int]]:
     scope.add_update = lambda update: written.add(id(update[0]))
     with scope, keras.SymbolicScope():
         yield written
-
-
-def is_stateful_random(op: str) -> bool:
-    return op.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDistorted"))
 
 
 def _is_float(variable: Any) -> bool:

@@ -13,15 +13,16 @@ import tensorflow as tf
 from distdispatch.devices import scopes
 from distdispatch.devices.exchange import Exchange
 from distdispatch.devices.replicas import Replicas
-from distdispatch.engines import checked_engine
+from distdispatch.engines import ENGINES
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
-from distdispatch.settings import whole_number
-from distdispatch.text import listing, suggestion
-from distdispatch.training import evaluation, interrupts
+from distdispatch.settings import one_of, whole_number
+from distdispatch.text import listing
+from distdispatch.training import WHEN_EXHAUSTED, evaluation, interrupts
 from distdispatch.training.checkpoints import Checkpoints
+from distdispatch.training.data.sources import open_streams
 from distdispatch.training.directory import RunDirectory
 from distdispatch.training.graph_loop import GraphLoop
 from distdispatch.training.history import History
@@ -30,14 +31,12 @@ from distdispatch.training.inventory import Inventory
 from distdispatch.training.optimizers import build_optimizers
 from distdispatch.training.progress import show_progress
 from distdispatch.training.report import Report
-from distdispatch.training.sources import open_streams
 from distdispatch.training.step import Step
 from distdispatch.training.stretch import Entry, Stretch
 from distdispatch.training.tally import Tally
 from distdispatch.training.tasks import as_task, unique
 
 _logger = logging.getLogger("distdispatch")
-WHEN_EXHAUSTED = ("repeat", "drop", "stop")
 
 
 class Trainer:
@@ -75,12 +74,9 @@ class Trainer:
         checkpoint_every: int = 1000,
         keep: int = 3,
     ) -> None:
-        if when_exhausted not in WHEN_EXHAUSTED:
-            choices = suggestion(str(when_exhausted), WHEN_EXHAUSTED)
-            raise ValueError(f"There is no when_exhausted={when_exhausted!r}. {choices}")
-        checked_engine(engine)
+        one_of("engine", engine, ENGINES)
         keep = whole_number("keep", keep, least=1)
-        self._when_exhausted = when_exhausted
+        self._when_exhausted = one_of("when_exhausted", when_exhausted, WHEN_EXHAUSTED)
         self._periods = [whole_number("steps_per_loop", steps_per_loop, least=1)]
         self._checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
         registry = as_registry(registry)
@@ -187,7 +183,7 @@ class Trainer:
         tasks = [task for task in self._tasks if task.name in streams]
         variables = unique([*(v for task in tasks for v in task.variables), self._seeds.state])
         with evaluation.unchanged(variables):
-            return evaluation.evaluate(self._tests, streams, self._replicas, self._exchange)
+            return evaluation.evaluate(self._tests, streams, self._exchange)
 
     def request_stop(self) -> None:
         """Makes `train` save and return after the current step. Any thread may call it."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from distdispatch.text import listing, suggestion
+from distdispatch.text import listing
 from distdispatch.weights.source import Selection
 from distdispatch.weights.tensors import Tensor, as_array
 
@@ -42,13 +42,6 @@ class Offer(NamedTuple):
     selection: Selection
     tensor: Tensor
     by_structure: bool = False
-
-
-def checked_rule(on_conflict: str) -> None:
-    if on_conflict not in ON_CONFLICT:
-        raise ValueError(
-            f"There is no on_conflict={on_conflict!r}. {suggestion(str(on_conflict), ON_CONFLICT)}"
-        )
 
 
 def settle(

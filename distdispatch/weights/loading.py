@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.devices import scopes
-from distdispatch.text import suggestion
+from distdispatch.settings import one_of
 from distdispatch.weights import conflicts
 from distdispatch.weights.conflicts import FuseReport, Offer
 from distdispatch.weights.pairing import pair_with_target
@@ -38,11 +38,8 @@ def load_into(
         on_mismatch: For a tensor of another shape, or one that a cast would change: "error", or
             "skip" to load the rest.
     """
-    conflicts.checked_rule(on_conflict)
-    if on_mismatch not in ON_MISMATCH:
-        raise ValueError(
-            f"There is no on_mismatch={on_mismatch!r}. {suggestion(str(on_mismatch), ON_MISMATCH)}"
-        )
+    one_of("on_conflict", on_conflict, conflicts.ON_CONFLICT)
+    one_of("on_mismatch", on_mismatch, ON_MISMATCH)
     if not tf.executing_eagerly() and tf.compat.v1.get_default_session() is None:
         raise RuntimeError(
             "Call load_into eagerly, or for a TensorFlow 1 graph inside `with session:`."

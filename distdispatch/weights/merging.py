@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from distdispatch.settings import one_of
 from distdispatch.weights import conflicts, identities
 from distdispatch.weights.conflicts import FuseReport, Offer
 from distdispatch.weights.output import Output
@@ -34,7 +35,7 @@ def merge(
         dry_run: Whether to check and report only.
         on_progress: Called with the bytes read so far, and their total.
     """
-    conflicts.checked_rule(on_conflict)
+    one_of("on_conflict", on_conflict, conflicts.ON_CONFLICT)
     destination = Output(output)
     with contextlib.ExitStack() as stack:
         selections = [Selection(source) for source in as_sources(sources)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from distdispatch.run_format import MARKER
 from distdispatch.weights import paths
-from distdispatch.weights.tensors import UnreadableError, WeightFile, blaming
+from distdispatch.weights.file import UnreadableError, WeightFile, blaming
 
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a checkpoint's index, or all of version 1.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from distdispatch import run_format
 from distdispatch.text import listing, nearest_path
-from distdispatch.weights.tensors import UnreadableError
+from distdispatch.weights.file import UnreadableError
 
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)(_\d{5})?\.weights\.h5", re.IGNORECASE)

@@ -1,25 +1,19 @@
 """What every format is read into: named tensors, and where each sat in a Keras model."""
 
-import abc
-import contextlib
 import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
-from distdispatch.text import suggestion
-
 VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 NOTE_FORMAT = 1
 # Deflate cannot shrink data further, so a header that claims more is false.
 MOST_COMPRESSION = 1100
-_KERAS_PATH = re.compile(r"(sequential|functional)(_\d+)?/[^/]+/")
 
 
 class Link(NamedTuple):
@@ -109,88 +103,6 @@ class Tensor:
 Pending = tuple[Tensor, Callable[[], Any]]
 
 
-class WeightFile(Mapping[str, np.ndarray]):
-    """A lazy mapping from names to arrays. It may be used in a `with` block, or just dropped."""
-
-    format: str
-    is_one_model = True
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.files = [path]
-        self.model_name: str | None = None
-        self.tensors: dict[str, Tensor] = {}
-        self._open = contextlib.ExitStack()
-
-    @abc.abstractmethod
-    def _read(self, name: str) -> Any: ...
-
-    def read(self, name: str) -> Any:
-        """Returns an array, or a TensorFlow tensor where that saves a copy."""
-        with blaming(self.path):
-            return self._read(name)
-
-    def close(self) -> None:
-        self._open.close()
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self:
-            raise KeyError(f"{self.path} holds no {name!r}. {suggestion(str(name), self)}")
-        return as_array(self.read(name if name in self.tensors else plain_name(name)))
-
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and (name in self.tensors or plain_name(name) in self.tensors)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
-
-    def __len__(self) -> int:
-        return len(self.tensors)
-
-    def __enter__(self) -> "WeightFile":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<{self.format} {str(self.path)!r} with {len(self)} tensors>"
-
-    def _add(self, tensor: Tensor) -> None:
-        if tensor.name in self.tensors:
-            raise UnreadableError(self.path, f"it holds {tensor.name!r} twice")
-        if tensor.place is None and not tensor.is_optimizer and _KERAS_PATH.match(tensor.name):
-            tensor = dataclasses.replace(tensor, place=Place.from_name(tensor.name))
-        self.tensors[tensor.name] = tensor
-
-    def _require_room(self, tensors: Iterable[Tensor], room: int) -> None:
-        if (claimed := sum(tensor.nbytes for tensor in tensors)) > room:
-            reason = f"it claims {claimed:,} bytes of data and can hold {room:,}; is it cut short?"
-            raise UnreadableError(self.path, reason)
-
-
-class UnreadableError(ValueError):
-    """A file is damaged, or holds no weights."""
-
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"Cannot read {path}: {reason}{'' if reason[-1:] in '.?' else '.'}")
-
-
-@contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Names the file in whatever a format's library raises about its content."""
-    try:
-        yield
-    except (UnreadableError, ImportError, PermissionError, MemoryError):
-        raise
-    except Exception as error:
-        detail = re.sub(r"\{\{.*?\}\}|\s+", " ", str(error)).strip()[:300]
-        raise UnreadableError(path, f"it is damaged or cut short ({detail})") from error
-
-
 def plain_name(name: str) -> str:
     """Drops TensorFlow's suffixes, and undoes the backslashes of files saved on Windows."""
     return name.removesuffix(VALUE_SUFFIX).removesuffix(":0").replace("\\", "/")
@@ -201,6 +113,13 @@ def dtype_name(dtype: np.dtype) -> str:
     if dtype.kind in "SU":
         return "string"
     return "bfloat16" if dtype == np.dtype("V2") else dtype.name
+
+
+def in_native_form(array: np.ndarray) -> np.ndarray:
+    """Undoes what `dtype_name` looks past: raw bytes for bfloat16, and another byte order."""
+    if array.dtype == np.dtype("V2"):
+        return array.view("bfloat16")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -51,6 +51,10 @@ def test_the_default_job_learns_digits_quietly_in_a_new_process(tmp_path):
     assert all(line.startswith(("No GPU", "step ")) for line in done.stderr.splitlines())
 
 
+def test_a_job_that_does_not_train_cannot_drop_entries(cli):
+    assert "needs a job that trains" in cli("functions", "--when_exhausted=drop", status=2).err
+
+
 def test_devices_shows_what_a_run_would_use(cli):
     found = cli("devices", "--devices=CPU:0,CPU:1", "--json").json
     gpus = len(tf.config.list_logical_devices("GPU"))

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
-from distdispatch.training.positions import SavableIterator
+from distdispatch.training.data.positions import SavableIterator
 from tests.toys import dataset, heads
 
 numbers = tf.data.Dataset.range

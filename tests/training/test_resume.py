@@ -100,6 +100,20 @@ def test_python_sources_resume_exactly_and_any_doubt_is_said_once(data, caveats,
     assert_identical(state_of(models), state_of(expected))
 
 
+def test_a_pipeline_that_has_changed_is_skipped_forward_by_count(tmp_path, caplog):
+    def listed():
+        batches = list(dataset().as_numpy_iterator())
+        return tf.data.Dataset.from_generator(batches.copy, output_signature=dataset().element_spec)
+
+    unbroken, expected = trainer_of(None)
+    unbroken.train(12)
+    trainer_of(tmp_path)[0].train(7)
+    resumed, models = trainer_of(tmp_path, data=listed)
+    resumed.train(12)
+    assert "has changed, so it is skipped forward" in caplog.text
+    assert_identical(state_of(models), state_of(expected))
+
+
 def test_randomness_that_cannot_be_saved_is_reported(tmp_path, caplog):
     def build():
         return heads(names="a", middle=lambda: [layers.Lambda(lambda x: x + tf.random.normal([]))])

@@ -14,11 +14,12 @@ import tensorflow as tf
 
 from distdispatch import atomic
 from distdispatch.weights import tensors
+from distdispatch.weights.file import UnreadableError, WeightFile
 from distdispatch.weights.formats import object_graph
 from distdispatch.weights.formats.object_graph import ObjectGraph
 from distdispatch.weights.optimizer_names import is_optimizer_name
 from distdispatch.weights.paths import checkpoint_files
-from distdispatch.weights.tensors import Pending, Place, Tensor, UnreadableError, WeightFile
+from distdispatch.weights.tensors import Pending, Place, Tensor
 
 _NOTES = "_DISTDISPATCH_LAYERS"
 _SHARD_BYTES = 24 << 20

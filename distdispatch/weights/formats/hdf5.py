@@ -8,7 +8,8 @@ import h5py
 import numpy as np
 
 from distdispatch.weights import tensors
-from distdispatch.weights.tensors import Tensor, UnreadableError, WeightFile
+from distdispatch.weights.file import UnreadableError, WeightFile
+from distdispatch.weights.tensors import Tensor
 
 
 class Hdf5File(WeightFile):
@@ -45,10 +46,7 @@ class Hdf5File(WeightFile):
 
     def _read(self, name: str) -> np.ndarray:
         root, key = self._keys[name]
-        array = tensors.as_array(root[key][...])
-        if self.tensors[name].dtype == "bfloat16":
-            return array.view("bfloat16")
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        return tensors.in_native_form(tensors.as_array(root[key][...]))
 
 
 def text(value: Any) -> str:

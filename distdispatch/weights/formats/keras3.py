@@ -15,9 +15,10 @@ from typing import Any
 import h5py
 
 from distdispatch.weights import tensors
+from distdispatch.weights.file import UnreadableError
 from distdispatch.weights.formats.hdf5 import Hdf5File, text
 from distdispatch.weights.layer_names import snake_case, stored_chain
-from distdispatch.weights.tensors import Pending, Place, UnreadableError
+from distdispatch.weights.tensors import Pending, Place
 
 WEIGHTS = "model.weights.h5"
 _TRAINING_STATE = re.compile(r"(^|/)(\w*_)?(optimizer|metrics)/")

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from distdispatch.weights import tensors
+from distdispatch.weights.file import UnreadableError, WeightFile
 from distdispatch.weights.optimizer_names import is_optimizer_name
-from distdispatch.weights.tensors import Pending, Place, Tensor, UnreadableError, WeightFile
+from distdispatch.weights.tensors import Pending, Place, Tensor
 
 
 class NpzFile(WeightFile):
@@ -42,10 +43,7 @@ class NpzFile(WeightFile):
             reason = f"{name!r} holds Python objects or records, which are never unpickled"
             raise UnreadableError(self.path, f"{reason}. Exclude it")
         with self._archive.open(self._members[name]) as stream:
-            array = npy.read_array(stream, allow_pickle=False)
-        if self.tensors[name].dtype == "bfloat16":
-            return array.view("bfloat16")
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+            return tensors.in_native_form(npy.read_array(stream, allow_pickle=False))
 
 
 def require_writable(tensor: Tensor) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from distdispatch import run_format
+from distdispatch.weights.file import UnreadableError, WeightFile
 from distdispatch.weights.layer_names import snake_case
-from distdispatch.weights.tensors import Link, Place, Tensor, UnreadableError, WeightFile
+from distdispatch.weights.tensors import Link, Place, Tensor
 
 _logger = logging.getLogger("distdispatch")
 

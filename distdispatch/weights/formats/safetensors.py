@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from distdispatch.weights import tensors
+from distdispatch.weights.file import UnreadableError, WeightFile
 from distdispatch.weights.optimizer_names import is_optimizer_name
-from distdispatch.weights.tensors import Pending, Place, Tensor, UnreadableError, WeightFile
+from distdispatch.weights.tensors import Pending, Place, Tensor
 
 _CODES = {
     **{

@@ -7,10 +7,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.devices import internals
 from distdispatch.devices.replicas import Replicas
 from distdispatch.feeding import feeder
 from distdispatch.text import listing, suggestion
-from distdispatch.training.streams import DatasetStream, PythonStream, ShardedStream, Stream
+from distdispatch.training.data.dataset_stream import DatasetStream
+from distdispatch.training.data.python_stream import PythonStream
+from distdispatch.training.data.stream import ShardedStream, Stream
 
 
 def open_streams(
@@ -28,7 +31,9 @@ def open_streams(
     def stream_of(source: Any, label: str, shards: int) -> Stream:
         _check(source, label, must_end)
         if isinstance(source, tf.data.Dataset):
-            return DatasetStream(label, repeats, source, shards, is_saved)
+            # Chained shuffles must train in the same order whether or not the run is saved.
+            is_chained = not must_end and len(internals.shuffles_in(source)) > 1
+            return DatasetStream(label, repeats, source, shards, is_saved or is_chained)
         return PythonStream(label, repeats, source)
 
     def opened(source: Any, label: str) -> Stream:

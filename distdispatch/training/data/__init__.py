@@ -1,0 +1,1 @@
+"""From the user's sources to each entry's next batch."""

@@ -1,0 +1,98 @@
+"""An open weights file of any format, and the error for one that cannot be read."""
+
+import abc
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distdispatch.text import suggestion
+from distdispatch.weights.tensors import Place, Tensor, as_array, plain_name
+
+_KERAS_PATH = re.compile(r"(sequential|functional)(_\d+)?/[^/]+/")
+
+
+class WeightFile(Mapping[str, np.ndarray]):
+    """A lazy mapping from names to arrays. It may be used in a `with` block, or just dropped."""
+
+    format: str
+    is_one_model = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files = [path]
+        self.model_name: str | None = None
+        self.tensors: dict[str, Tensor] = {}
+        self._open = contextlib.ExitStack()
+
+    @abc.abstractmethod
+    def _read(self, name: str) -> Any: ...
+
+    def read(self, name: str) -> Any:
+        """Returns an array, or a TensorFlow tensor where that saves a copy."""
+        with blaming(self.path):
+            return self._read(name)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise KeyError(f"{self.path} holds no {name!r}. {suggestion(str(name), self)}")
+        return as_array(self.read(name if name in self.tensors else plain_name(name)))
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and (name in self.tensors or plain_name(name) in self.tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __enter__(self) -> "WeightFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self.format} {str(self.path)!r} with {len(self)} tensors>"
+
+    def _add(self, tensor: Tensor) -> None:
+        if tensor.name in self.tensors:
+            raise UnreadableError(self.path, f"it holds {tensor.name!r} twice")
+        if tensor.place is None and not tensor.is_optimizer and _KERAS_PATH.match(tensor.name):
+            tensor = dataclasses.replace(tensor, place=Place.from_name(tensor.name))
+        self.tensors[tensor.name] = tensor
+
+    def _require_room(self, tensors: Iterable[Tensor], room: int) -> None:
+        if (claimed := sum(tensor.nbytes for tensor in tensors)) > room:
+            reason = f"it claims {claimed:,} bytes of data and can hold {room:,}; is it cut short?"
+            raise UnreadableError(self.path, reason)
+
+
+class UnreadableError(ValueError):
+    """A file is damaged, or holds no weights."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"Cannot read {path}: {reason}{'' if reason[-1:] in '.?' else '.'}")
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Names the file in whatever a format's library raises about its content."""
+    try:
+        yield
+    except (UnreadableError, ImportError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        detail = re.sub(r"\{\{.*?\}\}|\s+", " ", str(error)).strip()[:300]
+        raise UnreadableError(path, f"it is damaged or cut short ({detail})") from error
