@@ -76,7 +76,7 @@ def test_both_engines_report_the_same_with_statistics_dropout_and_metrics():
         def middle():
             return [layers.BatchNormalization(), layers.Dropout(0.5, seed=1)]
 
-        models = built(strategy_of(2), heads, "adam", middle=middle, metrics=["mae"])
+        models = built(strategy_of(2), heads, middle=middle, metrics=["mae"])
         return dd.Trainer(models, dataset(), engine=engine).train(12).metrics, weights_of(models)
 
     (found, weights), (expected, expected_weights) = run("graph"), run("py_function")

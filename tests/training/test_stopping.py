@@ -7,12 +7,19 @@ import pytest
 from tests.processes import python
 
 
-@pytest.mark.parametrize("engine", ["py_function", pytest.param("graph", marks=pytest.mark.slow)])
-def test_twenty_kills_ctrl_c_and_sigterm_lose_nothing(tmp_path, engine):
+@pytest.mark.parametrize(
+    "engine, kills",
+    [
+        ("py_function", 3),
+        pytest.param("py_function", 20, marks=pytest.mark.slow),
+        pytest.param("graph", 20, marks=pytest.mark.slow),
+    ],
+)
+def test_kills_ctrl_c_and_sigterm_lose_nothing(tmp_path, engine, kills):
     *stopped, finished, unbroken = json.loads(
-        python("-m", "tests.training.stopping", tmp_path, engine, 20).stdout
+        python("-m", "tests.training.stopping", tmp_path, engine, kills).stdout
     )
-    assert [attempt["status"] for attempt in stopped] == [-signal.SIGKILL] * 20 + [130, 143]
+    assert [attempt["status"] for attempt in stopped] == [-signal.SIGKILL] * kills + [130, 143]
     for attempt, following in itertools.pairwise([*stopped, finished]):
         last, resumed_at = attempt["sent"][-1], following["sent"][0]
         if attempt["signal"] == signal.SIGKILL:
