@@ -119,7 +119,8 @@ class GraphLoop:
     def _step_across_devices(self, pick: tf.Tensor) -> tf.Tensor:
         def branch(entry: Any) -> tf.Tensor:
             with entry.step.blamed():
-                return self._padded(entry.step.build(entry.stream.next_in_graph()))
+                batch = entry.stream.next_in_graph()
+                return self._padded(entry.step.build(batch, in_switch=len(self._entries) > 1))
 
         cases = {i: functools.partial(branch, entry) for i, entry in self._entries.items()}
         return graph.switch(pick, cases)

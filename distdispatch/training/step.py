@@ -93,8 +93,10 @@ class Step:
         self.survey, self._surveyed = found, None if may_build else signature
         return found
 
-    def build(self, batch: Any, signals: tf.Tensor | None = None) -> tf.Tensor:
-        """Adds the step to the graph being traced."""
+    def build(
+        self, batch: Any, signals: tf.Tensor | None = None, *, in_switch: bool = False
+    ) -> tf.Tensor:
+        """Adds the step to the graph being traced. `in_switch` means that it is often skipped."""
         replicas = self._replicas
         self.prepare(specs_of(batch))
         randomness.reseed_graph(self.task.name, replicas.ids[0])
@@ -112,7 +114,7 @@ class Step:
         reports = []
         for slot, device in enumerate(replicas.devices if self._training else replicas.devices[:1]):
             with tf.device(device):
-                reports.append(self._update(work, summed[slot], rows, slot))
+                reports.append(self._update(work, summed[slot], rows, slot, in_switch))
         return reports[0]
 
     def contribute(self, batch: Any, slot: int) -> tuple[Contribution, Any]:
@@ -126,7 +128,7 @@ class Step:
         """The second half on one device, from what every replica has sent."""
         packed, sparse = zip(*received, strict=True)
         summed = [self._replicas.total(column) for column in zip(*packed, strict=True)]
-        return self._update(work, summed, self._gathered(sparse), slot)
+        return self._update(work, summed, self._gathered(sparse), slot, in_switch=False)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -171,10 +173,13 @@ class Step:
             for copies in zip(*sparse, strict=True)
         ]
 
-    def _update(self, work: Contribution, summed: list[Any], rows: list[Any], slot: int) -> Any:
+    def _update(
+        self, work: Contribution, summed: list[Any], rows: list[Any], slot: int, in_switch: bool
+    ) -> Any:
         trained = work.dense + work.sparse
         is_small = sum(math.prod(variable.shape) for variable in trained) < _FEWEST_COMPILED
-        if not self.jit_compile or (is_small and scopes.are_on_cpu(trained)):
+        # Compiled, it is a single op for a switch to skip.
+        if not self.jit_compile or (is_small and scopes.are_on_cpu(trained) and not in_switch):
             return self._apply(work, summed, rows, slot)
 
         def apply() -> Any:

@@ -51,7 +51,7 @@ def switches_by_call(trainer):
         (["sparse", "regularisers", "doubles", "accumulation"], 4, False, True),
         (["sparse", "large", "loss_scaling", "ema"], 2, True, True),
         (["sparse", "clipnorm"], 1, False, True),
-        (["clipnorm", "masks"], 2, False, False),
+        (["clipnorm", "masks"], 2, True, False),
         (["clipnorm", "table"], 2, False, False),
     ],
 )
