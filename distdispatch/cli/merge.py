@@ -116,13 +116,10 @@ def _for_source(flag: str, texts: Sequence[str], number: int, count: int) -> lis
 
 
 def _print_origins(report: FuseReport) -> None:
-    remarks = {
-        "overrides": set(report.overridden),
-        "averaged": set(report.averaged),
-        "by structure": set(report.by_structure),
-    }
+    remarks = {"overrides": set(report.overridden), "by structure": set(report.by_structure)}
+    origins = {**report.origin, **dict.fromkeys(report.averaged, "(mean)")}
     rows = [
         (name, origin, ", ".join(remark for remark, names in remarks.items() if name in names))
-        for name, origin in report.origin.items()
+        for name, origin in origins.items()
     ]
     print_table(["tensor", "from", ""], rows, [])

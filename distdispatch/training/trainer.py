@@ -173,6 +173,8 @@ class Trainer:
                 raise
             self._save()
         if self._signal:
+            if self._checkpoints:
+                _logger.info("Saved step %d. Run it again to go on from there.", self.step)
             raise interrupts.exit_for(self._signal)
         return self._tally.report()
 

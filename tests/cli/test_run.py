@@ -12,6 +12,7 @@ from distdispatch.recipes import handwriting
 from tests.processes import ROOT, python
 
 RECIPE = """
+import dataclasses, signal
 from absl import flags
 import distdispatch as dd
 from tests.toys import dataset, heads
@@ -21,6 +22,9 @@ BATCH = flags.DEFINE_integer("rows", 5, "The batch size.")
 def job():
     print("building with", BATCH.value)
     return dd.Job(heads("adam"), dataset(batch=BATCH.value), train=True, steps=6)
+
+def interrupted():
+    return dataclasses.replace(job(), callbacks=[lambda _: signal.raise_signal(signal.SIGINT)])
 
 def broken():
     raise ValueError("mine")
@@ -72,6 +76,15 @@ def test_a_recipes_own_flags_are_recorded_and_replay_the_run(cli, recipe):
     assert cli("--flagfile=first/run.flags", "--run_dir=second", "--json").json == first.json
     recipe()
     assert "'--rows'" in cli("my job.py:job", "--rosw=3", status=2).err
+
+
+def test_ctrl_c_says_whether_the_run_was_saved(cli, recipe):
+    command = "run", "my job.py:interrupted", "--steps_per_loop=2"
+    assert "Saved" not in cli(*command, status=130).err
+    recipe()
+    assert "Saved step 2." in cli(*command, "--run_dir=run", status=130).err
+    recipe()
+    assert "Resuming from step 2." in cli(*command, "--run_dir=run", status=130).err
 
 
 def test_an_error_in_a_recipe_keeps_its_traceback(cli, recipe):

@@ -32,6 +32,12 @@ def test_merge_follows_its_flags(cli, flags, expected):
     assert {name: tf.train.load_variable("d", name).mean() for name in names} == expected
 
 
+def test_a_mean_is_not_shown_as_coming_from_one_source(cli):
+    table = cli("merge", "a.npz", "b.npz", "--output=d", "--on_conflict=mean").out.splitlines()
+    rows = [line.split() for line in table[1:4]]
+    assert rows == [["w1", "a.npz"], ["w2", "(mean)"], ["w3", "b.npz"]]
+
+
 def test_a_dry_run_writes_nothing_and_an_output_is_kept(cli, tmp_path):
     report = cli("merge", "a.npz", "b.npz", "--output=d.npz", "--dry_run", "--json").json
     assert report["origin"] == {"w1": "a.npz", "w2": "b.npz", "w3": "b.npz"}
