@@ -45,6 +45,8 @@ def _stable(value: Any) -> str:
 
 def powers(weights: np.ndarray, exponent: float) -> np.ndarray:
     """Returns numbers in proportion to `weights ** exponent`, without overflow."""
+    if exponent == 1:  # Exact, where exp and log round differently from one NumPy to the next.
+        return np.asarray(np.ldexp(weights, -np.frexp(weights.max())[1]))
     logs = np.log(weights)
     with np.errstate(under="ignore", over="ignore"):
         return np.asarray(np.exp((logs - logs.max()) * min(exponent, 1e300)))

@@ -31,6 +31,13 @@ def chances(weights, policy, step=0):
     return np.array(list(dd.probabilities(weights, policy=policy, step=step).values()))
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 10**9), min_size=1, max_size=9))
+def test_whole_weights_give_their_exact_fractions(weights):
+    found = chances({str(index): weight for index, weight in enumerate(weights)}, None)
+    assert found.tolist() == [weight / sum(weights) for weight in weights]
+
+
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: f"{case['policy']}-{case['start']}")
 def test_a_seeds_picks_never_change(case):
     policy, seed, start = POLICIES[case["policy"]], case["seed"], case["start"]
