@@ -114,7 +114,7 @@ class Step:
         reports = []
         for slot, device in enumerate(replicas.devices if self._training else replicas.devices[:1]):
             with tf.device(device):
-                reports.append(self._update(work, summed[slot], rows, slot, in_switch))
+                reports.append(self._update(work, [summed[slot]], rows, slot, in_switch))
         return reports[0]
 
     def contribute(self, batch: Any, slot: int) -> tuple[Contribution, Any]:
@@ -127,8 +127,7 @@ class Step:
     def update(self, work: Contribution, received: list[Any], slot: int) -> tf.Tensor:
         """The second half on one device, from what every replica has sent."""
         packed, sparse = zip(*received, strict=True)
-        summed = [self._replicas.total(column) for column in zip(*packed, strict=True)]
-        return self._update(work, summed, self._gathered(sparse), slot, in_switch=False)
+        return self._update(work, packed, self._gathered(sparse), slot, in_switch=False)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -174,22 +173,24 @@ class Step:
         ]
 
     def _update(
-        self, work: Contribution, summed: list[Any], rows: list[Any], slot: int, in_switch: bool
+        self, work: Contribution, terms: Sequence[Any], rows: list[Any], slot: int, in_switch: bool
     ) -> Any:
+        """Applies the sum of `terms`, each a list of packed tensors. XLA fuses the two."""
         trained = work.dense + work.sparse
         is_small = sum(math.prod(variable.shape) for variable in trained) < _FEWEST_COMPILED
         # Compiled, it is a single op for a switch to skip.
         if not self.jit_compile or (is_small and scopes.are_on_cpu(trained) and not in_switch):
-            return self._apply(work, summed, rows, slot)
+            return self._apply(work, terms, rows, slot)
 
         def apply() -> Any:
             # Keras's ops cannot take a tensor of the enclosing graph.
-            own_summed, own_rows = tf.nest.map_structure(tf.identity, (summed, rows))
-            return self._apply(work, own_summed, own_rows, slot)
+            own_terms, own_rows = tf.nest.map_structure(tf.identity, (terms, rows))
+            return self._apply(work, own_terms, own_rows, slot)
 
         return compiled(apply)
 
-    def _apply(self, work: Contribution, summed: list[Any], rows: list[Any], slot: int) -> Any:
+    def _apply(self, work: Contribution, terms: Sequence[Any], rows: list[Any], slot: int) -> Any:
+        summed = [tf.add_n(list(column)) for column in zip(*terms, strict=True)]
         report, gradients, changes = work.unpack(summed)
         for variable, change in changes:
             self._replicas.component(scopes.storage(variable), slot).assign_add(change)
