@@ -16,7 +16,7 @@ from distdispatch.training import branching
 from distdispatch.training.data.dataset_stream import states_shapes
 from distdispatch.training.stretch import Entry, Stretch
 
-# A switch visits the dead ops of every branch, so past a few branches the host is faster.
+# An ordinary switch visits the dead ops of every branch, so past a few the host is faster.
 _MOST_BRANCHES = {False: 4, True: 12}
 _MOST_STEPS_PER_CALL = 1024
 

@@ -178,7 +178,7 @@ class Step:
         """Applies the sum of `terms`, each a list of packed tensors. XLA fuses the two."""
         trained = work.dense + work.sparse
         is_small = sum(math.prod(variable.shape) for variable in trained) < _FEWEST_COMPILED
-        # Compiled, it is a single op for a switch to skip.
+        # In an ordinary switch even a small update is compiled, to be one op to skip.
         if not self.jit_compile or (is_small and scopes.are_on_cpu(trained) and not in_switch):
             return self._apply(work, terms, rows, slot)
 

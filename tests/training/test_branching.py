@@ -71,12 +71,13 @@ def test_unlike_entries_equal_one_device(kinds, devices, jit_compile, by_call):
     assert switches_by_call(trainer) == by_call
 
 
-def test_both_engines_report_the_same_with_statistics_dropout_and_metrics():
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_both_engines_report_the_same_with_statistics_dropout_and_metrics(optimizer):
     def run(engine):
         def middle():
             return [layers.BatchNormalization(), layers.Dropout(0.5, seed=1)]
 
-        models = built(strategy_of(2), heads, middle=middle, metrics=["mae"])
+        models = built(strategy_of(2), heads, optimizer, middle=middle, metrics=["mae"])
         return dd.Trainer(models, dataset(), engine=engine).train(12).metrics, weights_of(models)
 
     (found, weights), (expected, expected_weights) = run("graph"), run("py_function")
