@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from distdispatch import layers, policies, testing
-    from distdispatch.devices.cluster import cluster_strategy
+    from distdispatch.calling.dispatcher import Dispatcher, Result
+    from distdispatch.devices.cluster.strategy import cluster_strategy
     from distdispatch.devices.local import mirrored_strategy
-    from distdispatch.dispatcher import Dispatcher, Result
     from distdispatch.feeding import Feeder, slices
     from distdispatch.group.model_group import ModelGroup, Prediction
+    from distdispatch.job import Job
     from distdispatch.layers import RandomChoice
     from distdispatch.policies.planning import plan, probabilities
-    from distdispatch.recipes.job import Job
     from distdispatch.registry import Registry
     from distdispatch.training.objective import Objective
-    from distdispatch.training.report import Report
+    from distdispatch.training.reporting.report import Report
     from distdispatch.training.trainer import Trainer
     from distdispatch.weights.conflicts import FuseReport
     from distdispatch.weights.loading import load_into
@@ -57,20 +57,20 @@ __all__ = [
 
 _SUBMODULES = ("layers", "policies", "testing")
 _HOMES = {
-    "Dispatcher": "dispatcher",
+    "Dispatcher": "calling.dispatcher",
     "Feeder": "feeding",
     "FuseReport": "weights.conflicts",
-    "Job": "recipes.job",
+    "Job": "job",
     "ModelGroup": "group.model_group",
     "Objective": "training.objective",
     "Prediction": "group.model_group",
     "RandomChoice": "layers",
     "Registry": "registry",
-    "Report": "training.report",
-    "Result": "dispatcher",
+    "Report": "training.reporting.report",
+    "Result": "calling.dispatcher",
     "Source": "weights.source",
     "Trainer": "training.trainer",
-    "cluster_strategy": "devices.cluster",
+    "cluster_strategy": "devices.cluster.strategy",
     "load_into": "weights.loading",
     "merge": "weights.merging",
     "mirrored_strategy": "devices.local",

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import backend, randomness, scopes
+from distdispatch.checks import one_of
+from distdispatch.compat import versions
+from distdispatch.devices import randomness, scopes
 from distdispatch.policies.planning import probabilities
 from distdispatch.registry import as_registry
-from distdispatch.settings import one_of
 
 __all__ = ["RandomChoice"]
 
@@ -42,13 +43,13 @@ class RandomChoice(keras.Layer):
         inference: str = "identity",
         **kwargs: Any,
     ) -> None:
-        backend.require_keras_3()
+        versions.require_keras_3()
         super().__init__(**kwargs)
         if not isinstance(choices, Mapping):
             choices = {str(index): choice for index, choice in enumerate(choices)}
         registry = as_registry(choices)
         for name, choice in registry.items():
-            backend.refuse_keras_2(choice, f"Entry {name!r}")
+            versions.refuse_keras_2(choice, f"Entry {name!r}")
         self._names = tuple(registry)
         self._chances = tuple(probabilities(_by_name(weights, registry.weights)).values())
         self.choices = list(registry.values())

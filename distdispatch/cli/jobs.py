@@ -9,17 +9,17 @@ import tensorflow as tf
 from absl import flags
 
 from distdispatch import atomic
+from distdispatch.calling.dispatcher import Dispatcher
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.summary import Outcome
-from distdispatch.devices.cluster import cluster_strategy, replica_names
+from distdispatch.devices.cluster.strategy import cluster_strategy, replica_names
 from distdispatch.devices.local import mirrored_strategy
 from distdispatch.devices.replicas import Replicas
-from distdispatch.dispatcher import Dispatcher
+from distdispatch.job import Job
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
-from distdispatch.recipes.job import Job
 from distdispatch.training.data.sources import open_streams
-from distdispatch.training.progress import show_progress
+from distdispatch.training.reporting.progress import show_progress
 from distdispatch.training.trainer import Trainer
 
 

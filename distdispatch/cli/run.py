@@ -17,10 +17,10 @@ from distdispatch.cli import (
     workers,
 )
 from distdispatch.cli.errors import UsageError
-from distdispatch.devices import local_cluster
+from distdispatch.devices.cluster import processes as local_cluster
 from distdispatch.engines import ENGINES
+from distdispatch.job import Job
 from distdispatch.recipes import BUILT_IN
-from distdispatch.recipes.job import Job
 from distdispatch.training import WHEN_EXHAUSTED
 
 USAGE = (

@@ -8,7 +8,7 @@ from absl import flags
 
 from distdispatch.cli import redirects
 from distdispatch.cli.errors import UsageError
-from distdispatch.devices import backend
+from distdispatch.compat import versions
 from distdispatch.weights import opening, paths
 
 
@@ -38,7 +38,7 @@ def load_tensorflow(verbose: bool) -> None:
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with contextlib.nullcontext() if verbose else redirects.stderr_held_back():
-        backend.require_keras_3()
+        versions.require_keras_3()
         import tensorflow as tf
 
         tf.config.list_physical_devices()

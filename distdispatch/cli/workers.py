@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from distdispatch.devices import local_cluster
+from distdispatch.devices.cluster import processes as local_cluster
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 10.0

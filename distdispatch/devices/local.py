@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from distdispatch.devices import internals, thread_pool
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import thread_pool
 
 _logger = logging.getLogger("distdispatch")
 _DEVICE_NAME = re.compile(r"(?:.*/)?(?:device:)?(CPU|GPU):(\d+)", re.IGNORECASE)
@@ -78,7 +79,7 @@ def all_reduce_for(names: Sequence[str]) -> tf.distribute.CrossDeviceOps:
 def has_nccl() -> bool:
     # NCCL cannot connect two logical devices that are parts of one GPU.
     split = any(map(tf.config.get_logical_device_configuration, _visible_gpus()))
-    return not split and internals.has_kernel("NcclAllReduce")
+    return not split and tf_compat.has_kernel("NcclAllReduce")
 
 
 def gpu_count() -> int:

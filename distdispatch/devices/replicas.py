@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import batches, internals
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import batches
 from distdispatch.devices.scopes import is_default
 
 _Result = TypeVar("_Result")
@@ -39,7 +40,7 @@ class Replicas:
         self.is_distributed = not is_default(strategy)
         self.devices = list(strategy.extended.worker_devices) if self.is_distributed else [None]
         self._adds_in_place = all(map(_is_cpu, self.devices)) and not self.in_cluster
-        self._uses_collectives = self.count > 1 and not internals.reduces_on_one_device(strategy)
+        self._uses_collectives = self.count > 1 and not tf_compat.reduces_on_one_device(strategy)
 
     @property
     def place(self) -> tuple[int, int]:

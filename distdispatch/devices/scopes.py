@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distdispatch.devices import backend
+from distdispatch.compat import versions
 
 
 def storage(variable: Any) -> tf.Variable:
@@ -39,7 +39,7 @@ def is_default(strategy: tf.distribute.Strategy) -> bool:
 
 def choose_strategy(strategy: Any, variables: Iterable[Any]) -> tf.distribute.Strategy:
     """Returns `strategy`, else the current scope's, else the variables', else the default one."""
-    backend.require_keras_3()
+    versions.require_keras_3()
     if strategy is None:
         owners = (getattr(storage(v), "distribute_strategy", None) for v in variables)
         current = tf.distribute.get_strategy()

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from distdispatch.devices import internals, thread_pool
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import thread_pool
 
 _Result = TypeVar("_Result")
 
@@ -83,7 +84,7 @@ class _Carrier:
         answers = {True: tf.constant(True), False: tf.constant(False)}
 
         def work() -> None:
-            internals.keep_thread_state()
+            tf_compat.keep_thread_state()
             try:
                 state["result"] = state["job"]()
             except BaseException as error:
@@ -111,7 +112,7 @@ class _Carrier:
     def carry(self, job: Callable[[], Any], repeat: bool) -> Any:
         if repeat not in self._graphs:
             function = tf.function(self._bodies[repeat], autograph=False).get_concrete_function()
-            self._graphs[repeat] = (function, internals.flat_caller(function))
+            self._graphs[repeat] = (function, tf_compat.flat_caller(function))
         self._state["job"] = job
         try:
             self._graphs[repeat][1]([])

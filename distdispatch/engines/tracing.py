@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from distdispatch.devices import batches, internals
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import batches
 
 # Tracing redirects Keras variables for a moment, so two traces must not overlap.
 tracing_lock = threading.RLock()
@@ -29,7 +30,7 @@ class Trace:
         with tracing_lock:
             traced = tf.function(flat_function, autograph=False)
             self.concrete = traced.get_concrete_function(*filter(_is_spec, self._leaves))
-        self.run_flat = internals.flat_caller(self.concrete)
+        self.run_flat = tf_compat.flat_caller(self.concrete)
         self._output_leaves = tf.nest.flatten(self._output, expand_composites=True)
 
     @property

@@ -10,10 +10,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from distdispatch.checks import whole_number
 from distdispatch.feeding.nests import stack
 from distdispatch.feeding.producers import END, Producers
 from distdispatch.feeding.rows import Slices
-from distdispatch.settings import whole_number
 
 _logger = logging.getLogger("distdispatch")
 _GRACE_SECONDS = 2.0

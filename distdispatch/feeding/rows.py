@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from distdispatch.checks import checked_seed, whole_number
 from distdispatch.feeding.nests import as_array, map_leaves
 from distdispatch.policies import draws
-from distdispatch.settings import checked_seed, whole_number
 
 
 def slices(

@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import batches, internals
+from distdispatch.compat import keras as keras_compat
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import batches
 from distdispatch.group.member import Member
 
 History = dict[str, list[Any]]
@@ -65,7 +67,7 @@ class Fitter:
             guarded = {
                 name: self._guarded(getattr(model, name)) for name in ("train_step", "test_step")
             }
-            with internals.with_methods(model, guarded):
+            with keras_compat.with_methods(model, guarded):
                 model.make_train_function(force=True)
                 model.make_test_function(force=True)
             self._functions[steps] = model.train_function, model.test_function
@@ -73,7 +75,7 @@ class Fitter:
 
     def _guarded(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         member = self._member
-        converted = step if self._model.run_eagerly else internals.with_autograph(step)
+        converted = step if self._model.run_eagerly else tf_compat.with_autograph(step)
 
         @tf.autograph.experimental.do_not_convert
         def guarded(batch: Any) -> Any:
@@ -126,7 +128,7 @@ class Fitter:
                 tensors = batches.as_tensors(batch, f"A batch of model {self._member.name!r}")
                 x, y, weights = keras.utils.unpack_x_y_sample_weight(tensors)
                 # Metrics cover the epoch, as they do in `fit`.
-                with internals.with_methods(model, {"reset_metrics": lambda: None}):
+                with keras_compat.with_methods(model, {"reset_metrics": lambda: None}):
                     logs = model.train_on_batch(x, y, weights, class_weight, return_dict=True)
                 hooks.on_train_batch_end(step, logs)
                 if model.stop_training:

@@ -11,9 +11,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import batches, internals
+from distdispatch.compat import keras as keras_compat
+from distdispatch.compat import layer_places
+from distdispatch.compat import layers as layers_compat
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import batches
 from distdispatch.engines.tracing import Traces
-from distdispatch.weights import layout
 from distdispatch.weights.opening import open_weights
 
 # Values by variable id. Tensors never change, so a snapshot can be read while training goes on.
@@ -33,7 +36,7 @@ class Member:
         self._served: list[Any] = []
         self._traces = Traces(self._forward)
         self._is_built = False
-        if all(layer.built for _, layer in layout.walk(model)):
+        if all(layer.built for _, layer in layer_places.walk(model)):
             with tf.device(device):
                 self._adopt_variables()
 
@@ -96,11 +99,13 @@ class Member:
         # The scope cannot be around all of save_weights, which makes variables of its own.
         with self.tracing, contextlib.ExitStack() as stack:
             scope = keras.StatelessScope(self._values(snapshot, self.variables))
-            inner = [o for outer in self._optimizers for o in internals.inner_optimizers(outer)]
-            layers = {id(layer): layer for _, layer in layout.walk(self.model)}.values()
+            inner = [o for outer in self._optimizers for o in keras_compat.inner_optimizers(outer)]
+            layers = {id(layer): layer for _, layer in layer_places.walk(self.model)}.values()
             for owner in (*layers, *self._optimizers, *inner):
                 method = functools.partial(from_snapshot, owner.save_own_variables)
-                stack.enter_context(internals.with_methods(owner, {"save_own_variables": method}))
+                stack.enter_context(
+                    keras_compat.with_methods(owner, {"save_own_variables": method})
+                )
             self.model.save_weights(path)
 
     def load(self, path: Path) -> None:
@@ -109,7 +114,7 @@ class Member:
             stored = {name for name, tensor in file.tensors.items() if not tensor.is_optimizer}
         # Keras would pass over layers that the model lacks.
         layers = {name.rpartition("vars/")[0].rstrip("/") for name in stored}
-        if extra := layers - set(internals.saved_layout(self.model)[0]):
+        if extra := layers - set(layers_compat.saved_layout(self.model)[0]):
             raise ValueError(f"{path} holds layers that the model lacks, such as {min(extra)!r}.")
         with self.tracing:
             self.model.load_weights(path)
@@ -117,7 +122,7 @@ class Member:
     def refresh(self) -> bool:
         """Returns whether graphs are stale after a load: Normalization copies weights into them."""
         keeping = [
-            layer for _, layer in layout.walk(self.model) if hasattr(layer, "finalize_state")
+            layer for _, layer in layer_places.walk(self.model) if hasattr(layer, "finalize_state")
         ]
         for layer in keeping:
             layer.finalize_state()
@@ -142,7 +147,7 @@ class Member:
     def _forward(self, x: Any, values: tuple[tf.Tensor, ...]) -> Any:
         # The scope makes this thread alone see other values in the variables.
         with self.tracing, keras.StatelessScope(list(zip(self._served, values, strict=True))):
-            return internals.with_autograph(internals.forward)(self.model, x, False)
+            return tf_compat.with_autograph(keras_compat.forward)(self.model, x, False)
 
     def _require_built(self) -> None:
         if not self._is_built:

@@ -8,7 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import backend, internals, local
+from distdispatch.compat import keras as keras_compat
+from distdispatch.compat import layers as layers_compat
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.compat import versions
+from distdispatch.devices import local
 from distdispatch.group.member import Member
 from distdispatch.registry import as_registry
 
@@ -16,15 +20,15 @@ _logger = logging.getLogger("distdispatch")
 
 
 def place(models: Mapping[str, Any], devices: local.Devices) -> dict[str, Member]:
-    backend.require_keras_3()
+    versions.require_keras_3()
     registry = as_registry(models)
-    if devices is None and internals.has_started() and not local.gpu_count():
+    if devices is None and tf_compat.has_started() and not local.gpu_count():
         devices = [device.name for device in tf.config.list_logical_devices("CPU")]
     placed = {}
     for (name, given), device in zip(
         registry.items(), itertools.cycle(local.set_up_devices(devices))
     ):
-        backend.refuse_keras_2(given, f"Model {name!r}")
+        versions.refuse_keras_2(given, f"Model {name!r}")
         with tf.device(device):
             model = given if isinstance(given, keras.Layer) else given()
         _check(name, model)
@@ -34,7 +38,7 @@ def place(models: Mapping[str, Any], devices: local.Devices) -> dict[str, Member
 
 
 def _check(name: str, model: Any) -> None:
-    backend.refuse_keras_2(model, f"Model {name!r}")
+    versions.refuse_keras_2(model, f"Model {name!r}")
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"Model {name!r} is a {type(model).__name__}. Give a compiled Keras model, or a "
@@ -68,10 +72,10 @@ def _refuse_sharing(models: Mapping[str, keras.Model]) -> None:
     for name, model in models.items():
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         parts = {
-            "variables": [*model.weights, *internals.sublayers(model), model],
+            "variables": [*model.weights, *layers_compat.sublayers(model), model],
             "an optimizer": [optimizer] * bool(optimizer),
         }
-        parts["a metric"] = internals.compiled_metrics(model)
+        parts["a metric"] = keras_compat.compiled_metrics(model)
         for kind, things in parts.items():
             for thing in things:
                 is_stateless = (

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from distdispatch.checks import positive_number, whole_number
 from distdispatch.policies.base import Policy, powers
-from distdispatch.settings import positive_number, whole_number
 
 
 def annealed(

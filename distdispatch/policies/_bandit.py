@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from distdispatch.checks import one_of, positive_number, whole_number
 from distdispatch.policies.base import Policy, Sampler
 from distdispatch.policies.trends import LossTrends
-from distdispatch.settings import one_of, positive_number, whole_number
 
 _REWARDS = ("progress", "loss")
 _SCORE_MEMORY = 0.8

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from distdispatch.checks import positive_number
 from distdispatch.policies.base import Policy
-from distdispatch.settings import positive_number
 
 
 def unimax(*, budget: float, max_epochs: float) -> Policy:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from distdispatch.checks import positive_number
 from distdispatch.policies.base import Policy, powers
-from distdispatch.settings import positive_number
 
 
 def weighted(

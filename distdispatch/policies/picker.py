@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from distdispatch.checks import checked_seed
 from distdispatch.policies._weighted import weighted
 from distdispatch.policies.base import Policy
 from distdispatch.registry import as_weights
-from distdispatch.settings import checked_seed
 
 _BLOCK = 512
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from distdispatch.checks import whole_number
 from distdispatch.policies.base import Policy
 from distdispatch.policies.picker import Picker
-from distdispatch.settings import whole_number
 
 
 def plan(

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from distdispatch import atomic
-from distdispatch.devices import local_cluster
-from distdispatch.settings import whole_number
+from distdispatch.checks import whole_number
+from distdispatch.devices.cluster import processes as local_cluster
 
 _GRACE_SECONDS = 3.0
 
@@ -63,7 +63,7 @@ def serve(folder: str) -> None:
             p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
             for p in inspect.signature(fn).parameters.values()
         ):
-            from distdispatch.devices.cluster import cluster_strategy
+            from distdispatch.devices.cluster.strategy import cluster_strategy
 
             arguments.append(cluster_strategy(timeout=timeout))
         outcome = cloudpickle.dumps((fn(*arguments), None))

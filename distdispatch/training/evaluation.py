@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from distdispatch.devices import scopes
-from distdispatch.devices.exchange import Exchange, fingerprint
+from distdispatch.devices.cluster.messages import Exchange, fingerprint
 from distdispatch.training.data.stream import ShardedStream, Stream
-from distdispatch.training.step import Step
+from distdispatch.training.step.step import Step
 
 
 def evaluate(

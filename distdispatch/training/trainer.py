@@ -7,34 +7,27 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from distdispatch.checks import one_of, whole_number
 from distdispatch.devices import scopes
-from distdispatch.devices.exchange import Exchange
+from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines import ENGINES
-from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
-from distdispatch.settings import one_of, whole_number
-from distdispatch.text import listing
-from distdispatch.training import WHEN_EXHAUSTED, evaluation, interrupts
-from distdispatch.training.checkpoints import Checkpoints
+from distdispatch.training import WHEN_EXHAUSTED, signals
 from distdispatch.training.data.sources import open_streams
-from distdispatch.training.directory import RunDirectory
-from distdispatch.training.graph_loop import GraphLoop
-from distdispatch.training.history import History
-from distdispatch.training.host_loop import HostLoop
-from distdispatch.training.inventory import Inventory
-from distdispatch.training.optimizers import build_optimizers
-from distdispatch.training.progress import show_progress
-from distdispatch.training.report import Report
-from distdispatch.training.step import Step
-from distdispatch.training.stretch import Entry, Stretch
-from distdispatch.training.tally import Tally
-from distdispatch.training.tasks import as_task, unique
+from distdispatch.training.reporting.log import History
+from distdispatch.training.reporting.progress import show_progress
+from distdispatch.training.reporting.report import Report
+from distdispatch.training.run_state import RunState
+from distdispatch.training.saving.checkpoints import Checkpoints
+from distdispatch.training.saving.directory import RunDirectory
+from distdispatch.training.saving.variables import Inventory
+from distdispatch.training.step.tasks import as_task
+from distdispatch.training.stepper import StepOptions, Stepper
 
 _logger = logging.getLogger("distdispatch")
 
@@ -76,12 +69,12 @@ class Trainer:
     ) -> None:
         one_of("engine", engine, ENGINES)
         keep = whole_number("keep", keep, least=1)
-        self._when_exhausted = one_of("when_exhausted", when_exhausted, WHEN_EXHAUSTED)
+        one_of("when_exhausted", when_exhausted, WHEN_EXHAUSTED)
         self._periods = [whole_number("steps_per_loop", steps_per_loop, least=1)]
         self._checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
         registry = as_registry(registry)
         self._picker = Picker(registry, policy, seed, has_losses=True)
-        self._tally = Tally(self._picker)
+        self._state = RunState(self._picker)
         self._tasks = [as_task(name, target) for name, target in registry.items()]
         variables = (variable for task in self._tasks for variable in task.variables)
         self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
@@ -99,11 +92,12 @@ class Trainer:
             required=[self._picker.names[index] for index in self._picker.active],
             is_saved=directory is not None,
         )
-        self._set_up_steps(jit_compile, is_saved=directory is not None)
-        self._loop = self._choose_loop(engine, jit_compile)
+        options = StepOptions(engine, jit_compile, when_exhausted, is_saved=directory is not None)
+        self._stepper = Stepper(
+            self._tasks, self._streams, self._picker, self._state, self._exchange, options
+        )
         self._stop_requested = False
         self._signal = 0
-        self._is_sound = True
         self._directory: RunDirectory | None = None
         self._checkpoints: Checkpoints | None = None
         self._history: History | None = None
@@ -113,17 +107,17 @@ class Trainer:
     @property
     def step(self) -> int:
         """The steps done so far."""
-        return self._tally.step
+        return self._state.step
 
     @property
     def counts(self) -> dict[str, int]:
         """Each entry's steps over the whole run."""
-        return self._tally.counts
+        return self._state.counts
 
     @property
     def planned_counts(self) -> dict[str, float]:
         """The counts that the policy's probabilities add up to."""
-        return self._tally.planned_counts
+        return self._state.planned_counts
 
     def train(
         self,
@@ -155,8 +149,8 @@ class Trainer:
                 self._directory.require_unchanged()
             if self._history:
                 self._history.rewind(self.step)
-            stack.enter_context(interrupts.catching_signals(self._on_signal))
-            off_main_thread = stack.enter_context(interrupts.step_thread())
+            stack.enter_context(signals.catching_signals(self._on_signal))
+            off_main_thread = stack.enter_context(signals.step_thread())
             shown = progress if self._replicas.place[0] == 0 else False
             show = stack.enter_context(show_progress(shown, self.step, until_step))
             callbacks.insert(0, lambda report: show(report.step, report.metrics))
@@ -167,7 +161,7 @@ class Trainer:
                     pass
             except Exception as error:
                 self._exchange.blame_peers(error)
-                if self._is_sound and not self._replicas.in_cluster and self.step:
+                if self._stepper.is_sound and not self._replicas.in_cluster and self.step:
                     with contextlib.suppress(OSError, FloatingPointError):
                         self._save()
                 raise
@@ -175,71 +169,26 @@ class Trainer:
         if self._signal:
             if self._checkpoints:
                 _logger.info("Saved step %d. Run it again to go on from there.", self.step)
-            raise interrupts.exit_for(self._signal)
-        return self._tally.report()
+            raise signals.exit_for(self._signal)
+        return self._state.report()
 
     def evaluate(self, data: Any) -> dict[str, dict[str, Any]]:
         """Returns `{name: {metric: value}}` over one pass of `data`. It may omit entries."""
         names = self._picker.names
         streams = open_streams(data, names, self._replicas, repeats=False, must_end=True)
-        tasks = [task for task in self._tasks if task.name in streams]
-        variables = unique([*(v for task in tasks for v in task.variables), self._seeds.state])
-        with evaluation.unchanged(variables):
-            return evaluation.evaluate(self._tests, streams, self._exchange)
+        return self._stepper.evaluate(streams)
 
     def request_stop(self) -> None:
         """Makes `train` save and return after the current step. Any thread may call it."""
         self._set_stopping(True)
 
-    def _set_up_steps(self, jit_compile: bool, is_saved: bool) -> None:
-        strategy, replicas = self._replicas.strategy, self._replicas
-        with strategy.scope():
-            self._seeds = keras.random.SeedGenerator(self._picker.seed % (2**31 - 1))
-        self._steps, self._tests = (
-            {
-                task.name: Step(
-                    task,
-                    replicas,
-                    self._seeds,
-                    training=mode,
-                    jit_compile=jit_compile,
-                    is_saved=is_saved and mode,
-                )
-                for task in self._tasks
-            }
-            for mode in (True, False)
-        )
-        for task in self._tasks:
-            scopes.require_in_scope(strategy, task.variables, f"Entry {task.name!r}")
-            # An overridden train_step may build optimizers of its own, which a checkpoint needs.
-            is_ready = task.is_built and all(optimizer.built for optimizer in task.optimizers[1:])
-            if not is_ready and task.name in self._streams:
-                with self._steps[task.name].blamed():
-                    self._steps[task.name].prepare(
-                        self._streams[task.name].peek_signature(), may_build=True
-                    )
-        build_optimizers(self._tasks, strategy)
-        if jit_compile and (own := [task.name for task in self._tasks if task.runs_own_step()]):
-            _logger.warning("%s run(s) an own train_step, which is not compiled.", listing(own))
-
-    def _choose_loop(self, engine: str, jit_compile: bool) -> HostLoop | GraphLoop:
-        names = self._picker.names
-        entries = {
-            index: Entry(self._steps[names[index]], self._streams[names[index]])
-            for index in self._picker.active
-        }
-        if engine == "graph" and GraphLoop.can_run(entries, self._replicas, jit_compile):
-            return GraphLoop(entries, self._picker, self._replicas)
-        carrier = PyFunctionEngine(len(self._replicas.ids)) if engine == "py_function" else None
-        return HostLoop(entries, self._picker, self._exchange, carrier)
-
     def _open_directory(self, path: str | os.PathLike[str], keep: int) -> None:
         is_chief = self._replicas.place[0] == 0
         self._periods.append(self._checkpoint_every)
         self._directory = RunDirectory(path, keep, is_chief)
-        inventory = Inventory(self._tasks, self._seeds)
+        inventory = Inventory(self._tasks, self._stepper.seeds)
         self._checkpoints = Checkpoints(
-            self._directory, inventory, self._picker, self._tally, self._streams, self._exchange
+            self._directory, inventory, self._picker, self._state, self._streams, self._exchange
         )
         with self._directory.locked():
             self._checkpoints.restore()
@@ -251,13 +200,13 @@ class Trainer:
         """Trains up to the next report, reports, and returns whether to go on."""
         start, began = self.step, time.perf_counter()
         stop = min(until_step, *((start // period + 1) * period for period in self._periods))
-        goes_on = off_main_thread(lambda: self._train_to(stop))
+        goes_on = off_main_thread(lambda: self._stepper.train_to(stop))
         if self.step > start:
             if self._history:
                 speed = (self.step - start) / (time.perf_counter() - began)
-                self._history.add(self._tally.report(), self.planned_counts, speed)
+                self._history.add(self._state.report(), self.planned_counts, speed)
             for callback in callbacks:
-                callback(self._tally.report())
+                callback(self._state.report())
         stops, signals = zip(
             *self._exchange.share([self._stop_requested, self._signal]), strict=True
         )
@@ -265,41 +214,6 @@ class Trainer:
         if self.step % self._checkpoint_every == 0:
             self._save()
         return bool(goes_on) and not any(stops)
-
-    def _train_to(self, stop: int) -> bool:
-        outputs: dict[int, list[Any]] = {}
-        goes_on = bool(self._picker.active)
-        if not self._is_sound:
-            for step in self._steps.values():
-                step.forget_metrics()
-        try:
-            while goes_on and self.step < stop:
-                stretch = Stretch(self.step, min(stop, self._picker.horizon(self.step) or stop))
-                try:
-                    self._loop.run(stretch)
-                finally:
-                    self._tally.add(stretch)
-                    self._is_sound = not stretch.in_flight
-                    for pick, output in zip(stretch.picks, stretch.outputs, strict=True):
-                        outputs.setdefault(pick, []).append(output)
-                goes_on = not stretch.was_stopped and self._goes_on_without(stretch.exhausted)
-        finally:
-            if outputs and self._is_sound:
-                steps = {self._picker.names[pick]: outputs[pick] for pick in sorted(outputs)}
-                with self._replicas.one_thread_at_a_time():
-                    self._tally.metrics = {
-                        n: self._steps[n].take_metrics(o) for n, o in steps.items()
-                    }
-        return goes_on
-
-    def _goes_on_without(self, exhausted: int | None) -> bool:
-        if exhausted is None:
-            return True
-        _logger.info("The source of %r ended at step %d.", self._picker.names[exhausted], self.step)
-        if self._when_exhausted == "stop":
-            return False
-        self._picker.drop(exhausted)
-        return bool(self._picker.active)
 
     def _save(self) -> None:
         if self._checkpoints:
@@ -311,4 +225,4 @@ class Trainer:
 
     def _set_stopping(self, stopping: bool) -> None:
         self._stop_requested = stopping
-        self._loop.set_stopping(stopping)
+        self._stepper.set_stopping(stopping)

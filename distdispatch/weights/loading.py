@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.checks import one_of
 from distdispatch.devices import scopes
-from distdispatch.settings import one_of
 from distdispatch.weights import conflicts
 from distdispatch.weights.conflicts import FuseReport, Offer
 from distdispatch.weights.pairing import pair_with_target

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distdispatch.settings import one_of
+from distdispatch.checks import one_of
 from distdispatch.weights import conflicts, identities
 from distdispatch.weights.conflicts import FuseReport, Offer
 from distdispatch.weights.output import Output

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from distdispatch.settings import positive_number
+from distdispatch.checks import positive_number
 from distdispatch.text import suggestion
 from distdispatch.weights import renaming
 from distdispatch.weights.opening import open_weights

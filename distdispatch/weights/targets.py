@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import backend, internals
-from distdispatch.weights import layer_names, layout
+from distdispatch.compat import layer_places, versions
+from distdispatch.compat import layers as layers_compat
+from distdispatch.weights import layer_names
 from distdispatch.weights.formats.object_graph import escaped
 from distdispatch.weights.tensors import Link, Place, Tensor, plain_name
 
@@ -24,7 +25,7 @@ class Target:
         self.model_name: str | None = None
         self._layers: list[keras.Layer] = []
         self._taken: collections.Counter[str] = collections.Counter()
-        backend.refuse_keras_2(target, "The target")
+        versions.refuse_keras_2(target, "The target")
         if isinstance(target, keras.Layer):
             self._add_layer(target, ())
         elif isinstance(target, Mapping):
@@ -59,14 +60,14 @@ class Target:
 
     def _add_layer(self, model: keras.Layer, outer: tuple[Link, ...]) -> None:
         _require_built(model)
-        self._layers += [layer for _, layer in layout.walk(model)]
+        self._layers += [layer for _, layer in layer_places.walk(model)]
         kinds = {layer.name: layer_names.snake_case(type(layer).__name__) for layer in self._layers}
-        names, keys = internals.saved_layout(model)
+        names, keys = layers_compat.saved_layout(model)
         if isinstance(model, keras.Model) and not outer:
             self.model_name = model.name
         else:
             outer = (*outer, Link(model.name, kinds[model.name]))
-        places = list(layout.places(model))
+        places = list(layer_places.places(model))
         counts = collections.Counter(chain for _, chain, _ in places)
         stored = {
             chain: keys[id(v)].rpartition("vars/")[0].rstrip("/")
@@ -116,7 +117,7 @@ class Target:
                             route=own,
                             aliases=(tensor.name, variable.path),
                         )
-                self._layers += [layer for _, layer in layout.walk(found)]
+                self._layers += [layer for _, layer in layer_places.walk(found)]
             elif route != "save_counter":
                 self._add(route, found, route=route, aliases=(plain_name(found.name),))
 
@@ -148,7 +149,7 @@ def _described(name: str, variable: Any, **fields: Any) -> Tensor:
 
 def _require_built(model: keras.Layer) -> None:
     if not model.built and not all(
-        layer.built for _, layer in list(layout.walk(model))[1:] or [((), model)]
+        layer.built for _, layer in list(layer_places.walk(model))[1:] or [((), model)]
     ):
         raise ValueError(
             f"{model.name!r} is not built, so it has no variables to load into. Build the model "

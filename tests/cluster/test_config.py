@@ -3,8 +3,8 @@ import json
 import pytest
 
 import distdispatch as dd
-from distdispatch.devices import cluster
-from distdispatch.devices.cluster_config import parse_tf_config
+from distdispatch.devices.cluster import strategy as cluster
+from distdispatch.devices.cluster.config import parse_tf_config
 
 
 def config(jobs=None, **task):

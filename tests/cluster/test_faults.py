@@ -14,7 +14,7 @@ import pytest
 
 import distdispatch as dd
 from distdispatch import run_format
-from distdispatch.devices import local_cluster
+from distdispatch.devices.cluster import processes as local_cluster
 from tests.processes import isolated, python
 
 RUN = [

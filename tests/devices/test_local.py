@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
-from distdispatch.devices import backend, local
+from distdispatch.compat import versions
+from distdispatch.devices import local
 from tests.processes import python
 
 
@@ -67,7 +68,7 @@ def test_devices_cannot_be_set_up_after_tensorflow_has_started():
 
 def test_a_keras_2_model_is_explained():
     model = type("Model", (), {"__module__": "tf_keras.src.engine", "__call__": print})()
-    backend.refuse_keras_2(print, "Entry 'a'")
+    versions.refuse_keras_2(print, "Entry 'a'")
     for make in (dd.Dispatcher, dd.RandomChoice, dd.ModelGroup, lambda r: dd.Trainer(r, [])):
         with pytest.raises(TypeError, match="needs Keras 3"):
             make({"a": model})

@@ -301,7 +301,7 @@ def test_a_masked_recurrent_model_runs_its_loop_once_and_equals_one_device():
     for batch in data:
         expected["a"].train_on_batch(*batch)
     assert_close(weights_of(models), weights_of(expected))
-    graph = trainer._steps["a"]._fixed_trace.concrete.graph
+    graph = trainer._stepper._steps["a"]._fixed_trace.concrete.graph
     calls = [op.get_attr("f").name for op in graph.get_operations() if "PartitionedCall" in op.type]
     library = {f.signature.name: f for f in graph.as_graph_def().library.function}
     assert calls and not any("While" in n.op for name in calls for n in library[name].node_def)

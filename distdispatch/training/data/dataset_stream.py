@@ -7,7 +7,8 @@ from typing import Any, TypeGuard
 
 import tensorflow as tf
 
-from distdispatch.devices import batches, internals
+from distdispatch.compat import datasets as data_compat
+from distdispatch.devices import batches
 from distdispatch.devices.randomness import is_stateful_random
 from distdispatch.engines.tracing import specs_of
 from distdispatch.training.data.positions import UNSAVABLE, SavableIterator
@@ -48,7 +49,7 @@ class DatasetStream(Stream):
             dataset = self._original.repeat() if self.repeats and ends else self._original
             self._savable = SavableIterator(dataset) if self._is_savable else None
             self._iterator = self._savable.iterator if self._savable else iter(dataset)
-            self._read = internals.flat_reader(self._iterator)
+            self._read = data_compat.flat_reader(self._iterator)
         return self._iterator
 
     def remaining(self) -> float | None:
@@ -108,10 +109,10 @@ class DatasetStream(Stream):
         return specs_of(self._peeked)
 
     def shuffles(self) -> list[Any]:
-        return internals.shuffles_in(self._original)
+        return data_compat.shuffles_in(self._original)
 
     def caveat(self) -> str | None:
-        ops, unseeded = internals.dataset_traits(self._original)
+        ops, unseeded = data_compat.dataset_traits(self._original)
         if unseeded or any(map(is_stateful_random, ops)):
             return f"{_IS_RANDOM}; seed its shuffles and use tf.random.stateless_* in its maps"
         return SKIPS if ops & {"PyFunc", "EagerPyFunc"} else None

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distdispatch.devices import internals
+from distdispatch.compat import datasets as data_compat
 
 UNSAVABLE = (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError)
 
@@ -26,31 +26,31 @@ class SavableIterator:
         self.iterator = _idle_iterator(dataset)
         self._witnesses: list[Any] = []
         self._has_inner_shuffles = False
-        if shuffles := internals.shuffles_in(dataset):
+        if shuffles := data_compat.shuffles_in(dataset):
             try:
-                start = internals.save_position(self.iterator)
+                start = data_compat.save_position(self.iterator)
             except UNSAVABLE:
                 return
             self._witnesses = list(map(_idle_iterator, shuffles))
-            internals.restore_position(self.iterator, start)  # Opening them counted as an epoch.
-            ops, _ = internals.dataset_traits(dataset)
+            data_compat.restore_position(self.iterator, start)  # Opening them counted as an epoch.
+            ops, _ = data_compat.dataset_traits(dataset)
             self._has_inner_shuffles = any(op.startswith("Shuffle") for op in ops)
 
     def save(self) -> list[bytes]:
         """Returns the iterator's position, followed by the witnesses' where they are needed."""
-        position = internals.save_position(self.iterator)
-        are_all_open = internals.open_shuffles(position) >= len(self._witnesses)
+        position = data_compat.save_position(self.iterator)
+        are_all_open = data_compat.open_shuffles(position) >= len(self._witnesses)
         if are_all_open and not self._has_inner_shuffles:
             return [position]
         before = None
         # A prefetching thread may start an epoch meanwhile. It rests once its buffer is full.
-        while (counts := list(map(internals.save_position, self._witnesses))) != before:
-            before, position = counts, internals.save_position(self.iterator)
+        while (counts := list(map(data_compat.save_position, self._witnesses))) != before:
+            before, position = counts, data_compat.save_position(self.iterator)
         return [position, *counts]
 
     def restore(self, positions: list[bytes]) -> None:
         for iterator, position in zip([self.iterator, *self._witnesses], positions, strict=False):
-            internals.restore_position(iterator, position)
+            data_compat.restore_position(iterator, position)
 
 
 def _idle_iterator(dataset: tf.data.Dataset) -> Any:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import internals
+from distdispatch.compat import datasets as data_compat
 from distdispatch.devices.replicas import Replicas
 from distdispatch.feeding import feeder
 from distdispatch.text import listing, suggestion
@@ -32,7 +32,7 @@ def open_streams(
         _check(source, label, must_end)
         if isinstance(source, tf.data.Dataset):
             # Chained shuffles must train in the same order whether or not the run is saved.
-            is_chained = not must_end and len(internals.shuffles_in(source)) > 1
+            is_chained = not must_end and len(data_compat.shuffles_in(source)) > 1
             return DatasetStream(label, repeats, source, shards, is_saved or is_chained)
         return PythonStream(label, repeats, source)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from distdispatch.devices import internals
+from distdispatch.compat import layers as layers_compat
 
 Chain = tuple[tuple[str, str], ...]
 
@@ -11,7 +11,7 @@ Chain = tuple[tuple[str, str], ...]
 def walk(layer: Any, chain: Chain = ()) -> Iterator[tuple[Chain, Any]]:
     """Yields `layer` and each layer inside it, with the (name, class) of those that lead there."""
     yield chain, layer
-    for inner in internals.sublayers(layer):
+    for inner in layers_compat.sublayers(layer):
         yield from walk(inner, (*chain, (inner.name, type(inner).__name__)))
 
 
@@ -19,7 +19,7 @@ def places(model: Any) -> Iterator[tuple[Any, Chain, int]]:
     """Yields each weight once, with its layer's chain and its position in that layer."""
     seen = set()
     for chain, layer in walk(model):
-        for position, variable in enumerate(internals.own_weights(layer)):
+        for position, variable in enumerate(layers_compat.own_weights(layer)):
             if id(variable) not in seen:
                 seen.add(id(variable))
                 yield variable, chain, position

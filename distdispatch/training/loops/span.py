@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from distdispatch.training.data.stream import Stream
-from distdispatch.training.step import Step
+from distdispatch.training.step.step import Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,12 +16,12 @@ class Entry:
 
 
 @dataclasses.dataclass
-class Stretch:
+class Span:
     """The steps from `start` up to at most `stop`, filled in as they finish.
 
     Attributes:
         outputs: `[rows, loss, ...]` for each step.
-        exhausted: The entry whose source ended the stretch.
+        exhausted: The entry whose source ended the span.
         in_flight: Whether a step began and did not finish, so that the state cannot be trusted.
     """
 

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import batches, internals, randomness
-from distdispatch.devices.combining import as_outputs, combine_outputs
+from distdispatch.calling.outputs import as_outputs, combine_outputs
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import batches, randomness
 from distdispatch.devices.replicas import Replicas, Shards
 from distdispatch.devices.scopes import storage
 from distdispatch.engines.tracing import Traces, compiled
@@ -82,9 +83,9 @@ class Branch:
         if isinstance(target, keras.Layer):
             return target
         # A tf.function is inlined, because an all-reduce cannot be traced inside a nested one.
-        if isinstance(target, _FUNCTION) and not internals.is_compiled(target):
+        if isinstance(target, _FUNCTION) and not tf_compat.is_compiled(target):
             target = target if target.input_signature else target.python_function
-        return internals.with_autograph(target)
+        return tf_compat.with_autograph(target)
 
 
 def _without_rows(leaf: Any) -> Any:

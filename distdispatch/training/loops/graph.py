@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.devices.replicas import Replicas, replicas_met
-from distdispatch.engines import graph
+from distdispatch.engines import switch
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
-from distdispatch.training import branching
 from distdispatch.training.data.dataset_stream import states_shapes
-from distdispatch.training.stretch import Entry, Stretch
+from distdispatch.training.loops import cpu_switch
+from distdispatch.training.loops.span import Entry, Span
 
 # An ordinary switch visits the dead ops of every branch, so past a few the host is faster.
 _MOST_BRANCHES = {False: 4, True: 12}
@@ -22,7 +22,7 @@ _MOST_STEPS_PER_CALL = 1024
 
 
 class GraphLoop:
-    """Takes a stretch's picks as a tensor, and reads, switches and trains inside the graph."""
+    """Takes a span's picks as a tensor, and reads, switches and trains inside the graph."""
 
     def __init__(self, entries: Mapping[int, Entry], picker: Picker, replicas: Replicas) -> None:
         self._replicas = replicas
@@ -47,11 +47,9 @@ class GraphLoop:
         with tf.init_scope():  # A signal can arrive while a callback is tracing.
             self._stopping.assign(stopping)
 
-    def run(self, stretch: Stretch) -> None:
+    def run(self, span: Span) -> None:
         self._trace = self._trace or self._build()
-        wanted = self._picker.picks(
-            stretch.start, min(stretch.stop - stretch.start, _MOST_STEPS_PER_CALL)
-        )
+        wanted = self._picker.picks(span.start, min(span.stop - span.start, _MOST_STEPS_PER_CALL))
         picks = wanted[: self._steps_with_data(wanted)]
         failure = None
         try:
@@ -65,16 +63,16 @@ class GraphLoop:
             if output[0] < 0:
                 break
             entry.stream.taken += 1
-            stretch.in_flight = True
-            stretch.add(index, output, entry.step.task.name)
-        done = len(stretch.picks)
+            span.in_flight = True
+            span.add(index, output, entry.step.task.name)
+        done = len(span.picks)
         if failure:
-            stretch.in_flight = True
+            span.in_flight = True
             self._explain(failure, picks[done:])
         if done < len(picks):
-            stretch.was_stopped = True
+            span.was_stopped = True
         elif done < len(wanted):
-            stretch.exhausted = int(wanted[done])
+            span.exhausted = int(wanted[done])
 
     def _steps_with_data(self, picks: np.ndarray) -> int:
         if all(size == math.inf for size in self._sizes.values()):
@@ -101,10 +99,10 @@ class GraphLoop:
                 width = max(width, 1 + len(entry.step.prepare(entry.stream.signature).scalars))
             entry.stream.open()
         self._outputs = tf.Variable(tf.zeros([_MOST_STEPS_PER_CALL, width]), trainable=False)
-        if branching.may_branch(self._entries):
+        if cpu_switch.may_branch(self._entries):
             try:
                 trace = self._loop(
-                    lambda pick: branching.step(pick, self._entries, self._replicas, self._padded)
+                    lambda pick: cpu_switch.step(pick, self._entries, self._replicas, self._padded)
                 )
                 # Placing fails if an entry uses, say, a lookup table on another device.
                 trace.run_flat([tf.zeros([0], tf.int32)])
@@ -123,7 +121,7 @@ class GraphLoop:
                 return self._padded(entry.step.build(batch, in_switch=len(self._entries) > 1))
 
         cases = {i: functools.partial(branch, entry) for i, entry in self._entries.items()}
-        return graph.switch(pick, cases)
+        return switch.switch(pick, cases)
 
     def _padded(self, output: tf.Tensor) -> tf.Tensor:
         missing = self._outputs.shape[1] - output.shape[0]

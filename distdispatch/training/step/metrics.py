@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import internals
+from distdispatch.compat import keras as keras_compat
 from distdispatch.engines.tracing import Trace
-from distdispatch.training.tasks import unique
+from distdispatch.training.step.tasks import unique
 
 
 class MetricStore:
@@ -37,7 +37,7 @@ class MetricStore:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Makes the metrics use this store, for one trace."""
-        with internals.stored_in(zip(self._originals, self.variables, strict=True)):
+        with keras_compat.stored_in(zip(self._originals, self.variables, strict=True)):
             yield
 
     def take(self) -> dict[str, Any]:

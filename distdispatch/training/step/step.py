@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import batches, internals, randomness, scopes
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import batches, randomness, scopes
 from distdispatch.devices.batches import LocalBatches
 from distdispatch.devices.replicas import Replicas, Shards, replicas_met
 from distdispatch.engines.tracing import (
@@ -21,11 +22,11 @@ from distdispatch.engines.tracing import (
     tracing_lock,
     xla_error,
 )
-from distdispatch.training.contribution import Contribution
-from distdispatch.training.metrics import MetricStore, mean_scalars
-from distdispatch.training.optimizers import apply_on_device
-from distdispatch.training.survey import Survey, survey
-from distdispatch.training.tasks import Task
+from distdispatch.training.step.dry_run import Survey, survey
+from distdispatch.training.step.gradients import Contribution
+from distdispatch.training.step.metrics import MetricStore, mean_scalars
+from distdispatch.training.step.optimizers import apply_on_device
+from distdispatch.training.step.tasks import Task
 
 _logger = logging.getLogger("distdispatch")
 # On a CPU, XLA hands an update's parts to other threads, which costs more than a small one takes.
@@ -70,7 +71,7 @@ class Step:
         if self.survey and signature == self._surveyed:
             return self.survey
         known = len(self.task.variables)
-        with tracing_lock, internals.outside_any_graph():
+        with tracing_lock, tf_compat.outside_any_graph():
             found = survey(self.task, signature, self._training, self._replicas, self._seeds)
             if self._metrics is None:
                 self._metrics = MetricStore(self.task.metrics, self._replicas.strategy)

@@ -11,12 +11,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from distdispatch.devices import internals, scopes
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import scopes
 from distdispatch.devices.replicas import Replicas
-from distdispatch.engines import graph
+from distdispatch.engines import switch
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.contribution import Contribution
-from distdispatch.training.stretch import Entry
+from distdispatch.training.loops.span import Entry
+from distdispatch.training.step.gradients import Contribution
 
 
 def may_branch(entries: Mapping[int, Entry]) -> bool:
@@ -44,7 +45,7 @@ def step(
                 return branch(index, slot)
 
         cases = {index: functools.partial(blamed, index) for index in entries}
-        return graph.switch(pick, cases, internals.case_by_call)
+        return switch.switch(pick, cases, tf_compat.case_by_call)
 
     def contribute(index: int, slot: int) -> tf.Tensor:
         entry = entries[index]
@@ -59,7 +60,7 @@ def step(
     def read(index: int) -> tf.Tensor:
         return _wrapped(entries[index].stream.next_in_graph())
 
-    batch = graph.switch(pick, {index: functools.partial(read, index) for index in entries})
+    batch = switch.switch(pick, {index: functools.partial(read, index) for index in entries})
     parcels = replicas.run(functools.partial(on_pick, contribute))
     reports = []
     for slot, device in enumerate(replicas.devices):

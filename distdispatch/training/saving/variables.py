@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.compat import layer_places
 from distdispatch.devices import scopes
-from distdispatch.training import optimizers
-from distdispatch.training.tasks import Task
-from distdispatch.weights import layout
+from distdispatch.training.step import optimizers
+from distdispatch.training.step.tasks import Task
 
 _AUTOMATIC_NUMBER = re.compile(r"_\d+(?=/|_|$)")
 
@@ -68,7 +68,7 @@ class Inventory:
 
     def _describe(self, model: keras.Layer, entry: str) -> None:
         weights = []
-        for variable, chain, position in layout.places(model):
+        for variable, chain, position in layer_places.places(model):
             name = "/".join([*(name for name, _ in chain), variable.name])
             index = self._add(variable, "model", entry, name)
             weights.append({"variable": index, "layers": chain, "position": position})

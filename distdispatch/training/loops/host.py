@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from distdispatch.devices.exchange import Exchange, fingerprint
+from distdispatch.devices.cluster.messages import Exchange, fingerprint
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.policies.picker import Picker
 from distdispatch.training.data.dataset_stream import states_shapes
 from distdispatch.training.data.stream import ShardedStream, Stream
-from distdispatch.training.stretch import Entry, Stretch
+from distdispatch.training.loops.span import Entry, Span
 
 # On a cluster each step also sums these two: whether to stop, and the pick.
 _SIGNALS = tf.TensorSpec([2], tf.float32)
@@ -40,34 +40,34 @@ class HostLoop:
     def set_stopping(self, stopping: bool) -> None:
         self._stopping = stopping
 
-    def run(self, stretch: Stretch) -> None:
+    def run(self, span: Span) -> None:
         if self._needs_tracing:
             self._trace_all()
-        advance = functools.partial(self._advance, stretch)
+        advance = functools.partial(self._advance, span)
         if self._engine:
             self._engine.repeat(advance)
         else:
             while advance():
                 pass
-        # On a cluster, the first batch of each source in this stretch.
+        # On a cluster, the first batch of each source in this span.
         self._exchange.require_same_batches(self._fingerprints)
         self._fingerprints.clear()
 
-    def _advance(self, stretch: Stretch) -> bool:
+    def _advance(self, span: Span) -> bool:
         in_cluster = self._replicas.in_cluster
         if self._stopping and not in_cluster:
-            stretch.was_stopped = True
+            span.was_stopped = True
             return False
-        index = self._picker.pick(stretch.step)
+        index = self._picker.pick(span.step)
         entry = self._entries[index]
         step, stream = entry.step, entry.stream
         try:
             batch = stream.next_flat() if states_shapes(stream) else stream.next()
             if self._has_ended(stream, batch):
-                stretch.exhausted = index
+                span.exhausted = index
                 return False
             signals = [tf.constant([float(self._stopping), float(index)])] if in_cluster else []
-            stretch.in_flight = True
+            span.in_flight = True
             with self._replicas.one_thread_at_a_time():
                 if states_shapes(stream):
                     trace = step.for_signature((stream.signature, *self._signals))
@@ -79,10 +79,10 @@ class HostLoop:
             step.blame(error)
             raise
         if in_cluster:
-            self._check_picks(stretch, index, output[-1])
-            stretch.was_stopped = bool(output[-2])
-        stretch.add(index, output, step.task.name)
-        return stretch.step < stretch.stop and not stretch.was_stopped
+            self._check_picks(span, index, output[-1])
+            span.was_stopped = bool(output[-2])
+        span.add(index, output, step.task.name)
+        return span.step < span.stop and not span.was_stopped
 
     def _has_ended(self, stream: Stream, batch: Any) -> bool:
         if not self._replicas.in_cluster:
@@ -91,10 +91,10 @@ class HostLoop:
             self._fingerprints[stream.label] = fingerprint(batch)
         return False if stream.repeats else any(self._exchange.share(batch is None))
 
-    def _check_picks(self, stretch: Stretch, index: int, total: float) -> None:
+    def _check_picks(self, span: Span, index: int, total: float) -> None:
         if total != index * self._replicas.count:
             raise RuntimeError(
-                f"The workers picked different entries at step {stretch.step}; this one picked "
+                f"The workers picked different entries at step {span.step}; this one picked "
                 f"{self._picker.names[index]!r}. A policy must depend on its arguments alone."
             )
 

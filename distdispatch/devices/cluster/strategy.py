@@ -8,11 +8,12 @@ import threading
 
 import tensorflow as tf
 
-from distdispatch.devices import internals, local, thread_pool
-from distdispatch.devices.cluster_config import ClusterConfig, parse_tf_config
-from distdispatch.devices.exchange import Exchange
+from distdispatch.checks import positive_number
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import local, thread_pool
+from distdispatch.devices.cluster.config import ClusterConfig, parse_tf_config
+from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
-from distdispatch.settings import positive_number
 from distdispatch.text import listing
 
 _joined: list[tf.distribute.MultiWorkerMirroredStrategy] = []
@@ -33,7 +34,7 @@ def cluster_strategy(
     if _joined:
         return _joined[0]
     config = _from_slurm() if slurm else parse_tf_config(os.environ.get("TF_CONFIG", ""))
-    if internals.has_started():
+    if tf_compat.has_started():
         raise RuntimeError(
             "Cannot join a cluster: TensorFlow has already started. Call dd.cluster_strategy() "
             "before the first tensor, variable, model or dataset is made."
@@ -49,7 +50,7 @@ def cluster_strategy(
         num_accelerators={"GPU": gpus},
     )
     options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
-    internals.limit_cluster_waits(config.jobs, timeout)
+    tf_compat.limit_cluster_waits(config.jobs, timeout)
     try:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     except tf.errors.OpError as error:

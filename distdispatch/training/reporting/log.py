@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from distdispatch.text import for_json, printable
-from distdispatch.training.report import Report
+from distdispatch.training.reporting.report import Report
 
 _TAIL_BYTES = 1 << 16
 

@@ -5,20 +5,23 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from distdispatch.devices import internals
+from distdispatch.compat import datasets as data_compat
+from distdispatch.compat import keras as keras_compat
+from distdispatch.compat import layers as layers_compat
+from distdispatch.compat import tensorflow as tf_compat
 from tests.toys import arrays, heads, strategy_of
 
 
 def test_what_tensorflow_says_of_itself():
-    assert internals.has_kernel("AddV2") and not internals.has_kernel("NoSuchOp")
-    assert internals.reduces_on_one_device(strategy_of(2)) and internals.has_started()
-    assert not internals.reduces_on_one_device(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
+    assert tf_compat.has_kernel("AddV2") and not tf_compat.has_kernel("NoSuchOp")
+    assert tf_compat.reduces_on_one_device(strategy_of(2)) and tf_compat.has_started()
+    assert not tf_compat.reduces_on_one_device(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_xla_is_recognised(jit_compile):
-    function = tf.function(lambda: tf.constant(internals.inside_xla()), jit_compile=jit_compile)
-    assert bool(function()) == internals.is_compiled(function) == jit_compile
+    function = tf.function(lambda: tf.constant(tf_compat.inside_xla()), jit_compile=jit_compile)
+    assert bool(function()) == tf_compat.is_compiled(function) == jit_compile
 
 
 def test_a_flat_call_runs_converted_control_flow_with_its_captures():
@@ -29,43 +32,44 @@ def test_a_flat_call_runs_converted_control_flow_with_its_captures():
             x += offset
         return x
 
-    function = tf.function(internals.with_autograph(shifted), autograph=False)
-    call = internals.flat_caller(function.get_concrete_function(tf.TensorSpec([])))
+    function = tf.function(tf_compat.with_autograph(shifted), autograph=False)
+    call = tf_compat.flat_caller(function.get_concrete_function(tf.TensorSpec([])))
     assert [float(call([tf.constant(x)])[0]) for x in (2.0, -2.0)] == [3, -2]
 
 
 def test_tapes_record_outside_any_graph():
     x = tf.constant(3.0)
-    assert not internals.tape_is_recording()
-    with internals.outside_any_graph(), tf.GradientTape() as tape:
+    assert not tf_compat.tape_is_recording()
+    with tf_compat.outside_any_graph(), tf.GradientTape() as tape:
         tape.watch(x)
-        assert internals.tape_is_recording() and tape.gradient(x * x, x) == 6
+        assert tf_compat.tape_is_recording() and tape.gradient(x * x, x) == 6
 
 
 def test_a_position_moves_to_another_iterator():
     first, second = (iter(tf.data.Dataset.range(5)) for _ in range(2))
     next(first)
-    internals.restore_position(second, internals.save_position(first))
-    assert int(internals.flat_reader(second)()[0]) == 1
+    data_compat.restore_position(second, data_compat.save_position(first))
+    assert int(data_compat.flat_reader(second)()[0]) == 1
 
 
 def test_random_stages_of_a_dataset_are_found():
     tf.random.set_seed(None)
     numbers = tf.data.Dataset.range(5)
-    assert internals.dataset_traits(numbers.shuffle(5).batch(2))[1]
-    assert not internals.dataset_traits(numbers.shuffle(5, seed=1))[1]
+    assert data_compat.dataset_traits(numbers.shuffle(5).batch(2))[1]
+    assert not data_compat.dataset_traits(numbers.shuffle(5, seed=1))[1]
     assert (
-        "RandomUniform" in internals.dataset_traits(numbers.map(lambda _: tf.random.uniform([])))[0]
+        "RandomUniform"
+        in data_compat.dataset_traits(numbers.map(lambda _: tf.random.uniform([])))[0]
     )
     twice = numbers.shuffle(5).shuffle(5)
-    assert len(internals.shuffles_in(twice.batch(2))) == 2
+    assert len(data_compat.shuffles_in(twice.batch(2))) == 2
     for stage, expected in [(numbers, 0), (numbers.shuffle(5), 1)]:
-        assert internals.open_shuffles(internals.save_position(iter(stage))) == expected
+        assert data_compat.open_shuffles(data_compat.save_position(iter(stage))) == expected
 
 
 def test_a_keras_variable_is_stored_elsewhere_for_a_while():
     variable, storage = keras.Variable(1.0), tf.Variable(5.0)
-    with internals.stored_in([(variable, storage)]):
+    with keras_compat.stored_in([(variable, storage)]):
         variable.assign_add(1.0)
     assert (variable.numpy(), storage.numpy()) == (1, 6)
 
@@ -75,27 +79,27 @@ def test_the_parts_of_a_model_and_an_optimizer_are_found():
     model = heads(
         lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), metrics=[metric]
     )["a"]
-    (inner,) = internals.inner_optimizers(model.optimizer)
+    (inner,) = keras_compat.inner_optimizers(model.optimizer)
     inner.build(model.weights)
-    assert list(map(id, internals.optimized_variables(inner))) == list(map(id, model.weights))
+    assert list(map(id, keras_compat.optimized_variables(inner))) == list(map(id, model.weights))
     assert "_distribution_strategy" in vars(inner)
-    assert internals.compiled_metrics(model) == [metric]
-    assert internals.sublayers(model) == model.layers and not internals.own_weights(model)
-    names, keys = internals.saved_layout(model)
+    assert keras_compat.compiled_metrics(model) == [metric]
+    assert layers_compat.sublayers(model) == model.layers and not layers_compat.own_weights(model)
+    names, keys = layers_compat.saved_layout(model)
     assert (names["layers/dense"], keys[id(model.weights[0])]) == ("trunk", "layers/dense/vars/0")
 
 
 def test_every_loss_passes_through_the_hook():
     model, (x, y) = heads()["a"], arrays()
-    predicted = internals.forward(model, x, training=True)
-    with internals.loss_reductions_through(lambda loss, *_: 2 * loss):
-        loss, _ = internals.loss_with_parts(model, x, y, predicted, None, training=True)
+    predicted = keras_compat.forward(model, x, training=True)
+    with keras_compat.loss_reductions_through(lambda loss, *_: 2 * loss):
+        loss, _ = keras_compat.loss_with_parts(model, x, y, predicted, None, training=True)
     assert float(loss) == pytest.approx(2 * np.mean((predicted - y) ** 2))
-    assert internals.metrics_besides_losses(model) == []
+    assert keras_compat.metrics_besides_losses(model) == []
 
 
 def test_unseeded_draws_come_from_the_given_generator():
-    with internals.global_seeds_from(keras.random.SeedGenerator(3)):
+    with keras_compat.global_seeds_from(keras.random.SeedGenerator(3)):
         drawn = keras.random.normal([4])
     np.testing.assert_array_equal(
         drawn, keras.random.normal([4], seed=keras.random.SeedGenerator(3))
@@ -105,7 +109,7 @@ def test_unseeded_draws_come_from_the_given_generator():
 def test_a_switch_by_call_stays_one_op_and_runs_one_branch():
     count = tf.Variable(0)
     branches = [lambda: count.assign_add(1), lambda: count.assign_add(10)]
-    function = tf.function(lambda index: internals.case_by_call(index, branches))
+    function = tf.function(lambda index: tf_compat.case_by_call(index, branches))
     graph = function.get_concrete_function(tf.TensorSpec([], tf.int32)).graph
     (case,) = (op for op in graph.get_operations() if op.type == "Case")
     assert not case.node_def.attr["_lower_using_switch_merge"].b

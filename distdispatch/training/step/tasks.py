@@ -7,9 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import backend, batches, internals, scopes
+from distdispatch.compat import keras as keras_compat
+from distdispatch.compat import layer_places, versions
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices import batches, scopes
 from distdispatch.training.objective import Objective
-from distdispatch.weights import layout
 
 Scalars = dict[str, tf.Tensor]
 
@@ -55,20 +57,20 @@ class Task(abc.ABC):
     @property
     def is_built(self) -> bool:
         layers = [holder for holder in self.holders if isinstance(holder, keras.Layer)]
-        return all(inner.built for layer in layers for _, inner in layout.walk(layer))
+        return all(inner.built for layer in layers for _, inner in layer_places.walk(layer))
 
 
 class ObjectiveTask(Task):
     def __init__(self, name: str, objective: Objective) -> None:
         super().__init__(name, objective.optimizer, objective.trains, objective.uses)
         for holder in self.holders:
-            backend.refuse_keras_2(holder, f"A model of entry {name!r}")
+            versions.refuse_keras_2(holder, f"A model of entry {name!r}")
             if not hasattr(holder, "variables") and not scopes.variables_of(holder):
                 raise TypeError(
                     f"Entry {name!r} lists {holder!r}, which has no variables. `trains` and `uses` "
                     "take models, layers, variables and seed generators."
                 )
-        self._loss_fn = internals.with_autograph(objective.loss_fn)
+        self._loss_fn = tf_compat.with_autograph(objective.loss_fn)
 
     def measure(self, batch: Any, training: bool) -> Scalars:
         result = self._loss_fn(batch)
@@ -97,7 +99,7 @@ class ModelTask(Task):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        return [m for m in internals.metrics_besides_losses(self.model) if m.name != "loss"]
+        return [m for m in keras_compat.metrics_besides_losses(self.model) if m.name != "loss"]
 
     @property
     def optimizers(self) -> list[Any]:
@@ -108,9 +110,9 @@ class ModelTask(Task):
         if self.runs_own_step(training):
             return self._own_step("train_step" if training else "test_step", batch)
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        prediction = internals.forward(self.model, x, training)
+        prediction = keras_compat.forward(self.model, x, training)
         arguments = (x, y, prediction, weights)
-        loss, parts = internals.loss_with_parts(self.model, *arguments, training=training)
+        loss, parts = keras_compat.loss_with_parts(self.model, *arguments, training=training)
         self.model.compute_metrics(*arguments)
         return {"loss": loss, **parts}
 
@@ -122,7 +124,7 @@ class ModelTask(Task):
         for tracker in self.model.metrics:
             if id(tracker) not in stateful:
                 tracker.reset_state()  # So that the step reports this batch's loss.
-        logs = internals.with_autograph(getattr(self.model, method))(batch)
+        logs = tf_compat.with_autograph(getattr(self.model, method))(batch)
         logs = dict(logs) if isinstance(logs, Mapping) else {}
         scalars = {k: tf.cast(v, tf.float32) for k, v in logs.items() if tf.is_tensor(v)}
         scalars = {key: value for key, value in scalars.items() if value.shape.rank == 0}
@@ -136,7 +138,7 @@ class ModelTask(Task):
 
 
 def as_task(name: str, target: Any) -> Task:
-    backend.refuse_keras_2(target, f"Entry {name!r}")
+    versions.refuse_keras_2(target, f"Entry {name!r}")
     task: Task
     if isinstance(target, Objective):
         task = ObjectiveTask(name, target)

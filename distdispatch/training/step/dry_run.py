@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import internals, randomness, scopes
+from distdispatch.compat import keras as keras_compat
+from distdispatch.devices import randomness, scopes
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines.tracing import Trace
-from distdispatch.training import shares
-from distdispatch.training.tasks import Task
+from distdispatch.training.step import loss_weights
+from distdispatch.training.step.tasks import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ def survey(task: Task, signature: Any, training: bool, replicas: Replicas, seeds
     scalars: list[str] = []
 
     def measure(batch: Any) -> None:
-        with internals.global_seeds_from(seeds):
+        with keras_compat.global_seeds_from(seeds):
             scalars[:] = task.measure(batch, training)
 
     if task.runs_own_step(training):
@@ -50,7 +51,7 @@ def survey(task: Task, signature: Any, training: bool, replicas: Replicas, seeds
     with (
         replicas.strategy.scope(),
         dry_run() as written,
-        internals.loss_reductions_through(shares.collecting(divisors)),
+        keras_compat.loss_reductions_through(loss_weights.collecting(divisors)),
     ):
         graph = Trace(measure, (signature,)).concrete.graph
 

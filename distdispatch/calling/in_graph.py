@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from distdispatch.calling.entry import Branch
+from distdispatch.calling.outputs import as_outputs
 from distdispatch.devices import batches, thread_pool
-from distdispatch.devices.combining import as_outputs
-from distdispatch.engines import graph, py_function
-from distdispatch.engines.branch import Branch
+from distdispatch.engines import py_function, switch
 from distdispatch.engines.tracing import Trace, specs_of
 
 ALTERNATIVES = (
@@ -47,7 +47,7 @@ class EmbeddedCall:
             i: functools.partial(self._traced, branch, arguments) for i, branch in branches.items()
         }
         cases |= dict.fromkeys(plain, functools.partial(self._eager, index, plain, arguments))
-        flat = graph.switch(index, cases)
+        flat = switch.switch(index, cases)
         supply = iter(tf.nest.flatten(flat))
         return tf.nest.map_structure(lambda spec: spec and next(supply), self._specs)
 

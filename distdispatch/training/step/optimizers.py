@@ -6,15 +6,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import internals, scopes
+from distdispatch.compat import keras as keras_compat
+from distdispatch.devices import scopes
 from distdispatch.devices.replicas import Replicas
 from distdispatch.text import listing
-from distdispatch.training.tasks import Task, unique
+from distdispatch.training.step.tasks import Task, unique
 
 
 def family(optimizer: Any) -> Iterator[Any]:
     """Yields the optimizers that `optimizer` wraps, and then itself."""
-    for inner in internals.inner_optimizers(optimizer):
+    for inner in keras_compat.inner_optimizers(optimizer):
         yield from family(inner)
     yield optimizer
 
@@ -41,7 +42,7 @@ def build_optimizers(tasks: Sequence[Task], strategy: tf.distribute.Strategy) ->
         if not optimizer.built:
             with strategy.scope():
                 optimizer.build(variables)
-        known = {id(scopes.storage(v)) for v in internals.optimized_variables(optimizer)}
+        known = {id(scopes.storage(v)) for v in keras_compat.optimized_variables(optimizer)}
         for task, some in zip(sharing, trained, strict=True):
             if not task.runs_own_step() and any(id(scopes.storage(v)) not in known for v in some):
                 raise ValueError(
@@ -75,7 +76,7 @@ def apply_on_device(
     Under a strategy, Keras would clip before it sums, and cannot accumulate at all.
     """
     members = list(family(optimizer))
-    state = [*variables_of(optimizer), *internals.optimized_variables(optimizer), *variables]
+    state = [*variables_of(optimizer), *keras_compat.optimized_variables(optimizer), *variables]
     copies = [
         (variable, replicas.component(variable.value, slot))
         for variable in unique(state)
@@ -85,7 +86,7 @@ def apply_on_device(
     if not _takes_repeated_rows(optimizer):
         # Making a sparse gradient dense sums its repeated rows, which Adam's squares need.
         gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-    with internals.stored_in(copies), internals.outside_strategy(members):
+    with keras_compat.stored_in(copies), keras_compat.outside_strategy(members):
         optimizer.apply(list(gradients), targets)
 
 

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices import backend, batches, internals, scopes
-from distdispatch.devices.combining import COMBINES
-from distdispatch.devices.exchange import Exchange
+from distdispatch.calling import in_graph
+from distdispatch.calling.entry import Branch
+from distdispatch.calling.outputs import COMBINES
+from distdispatch.checks import one_of, whole_number
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.compat import versions
+from distdispatch.devices import batches, scopes
+from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas, replicas_met
-from distdispatch.engines import ENGINES, embedding
-from distdispatch.engines.branch import Branch
+from distdispatch.engines import ENGINES
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.engines.tracing import Trace, blame_entry
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
-from distdispatch.settings import one_of, whole_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,15 +113,15 @@ class Dispatcher:
 
     def __call__(self, /, *batch: Any, **shared: Any) -> Result:
         """Splits the positional arguments along axis 0. Keyword arguments reach replicas whole."""
-        if not tf.executing_eagerly() and internals.inside_xla():
+        if not tf.executing_eagerly() and tf_compat.inside_xla():
             raise RuntimeError(
                 "A Dispatcher cannot run inside an XLA function, because it picks in Python. Give "
-                f"jit_compile=True to the Dispatcher instead. {embedding.ALTERNATIVES}"
+                f"jit_compile=True to the Dispatcher instead. {in_graph.ALTERNATIVES}"
             )
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
             return self._call_on_replica(batch, shared)
-        if internals.tape_is_recording():
-            raise RuntimeError(embedding.TAPE_MESSAGE)
+        if tf_compat.tape_is_recording():
+            raise RuntimeError(in_graph.TAPE_MESSAGE)
         batch = batches.as_tensors(batch, "The batch")
         if not tf.executing_eagerly():
             return self._call_in_graph(batch, shared)
@@ -180,9 +183,9 @@ class Dispatcher:
         if self._per_replica and signature is not None:
             signature = (signature,) * len(self._replicas.ids)
         step, index = self._pick_in_graph()
-        call = embedding.EmbeddedCall(Branch.across_replicas, signature, self._is_lazy)
+        call = in_graph.EmbeddedCall(Branch.across_replicas, signature, self._is_lazy)
         value = call.build(index, self._branches, (batch, shared))
-        value = embedding.without_gradient(value, self._anchor, (batch, shared))
+        value = in_graph.without_gradient(value, self._anchor, (batch, shared))
         return Result(step, index, tf.gather(self._picker.names, index), self._finished(value))
 
     def _call_on_replica(self, batch: Any, shared: dict[str, Any]) -> Result:
@@ -192,8 +195,8 @@ class Dispatcher:
             branch = self._branches[index]
             return Result(step, index, branch.name, branch.on_this_replica(batch, shared))
         # Under a tape even plain functions are traced, so that the gradients are right.
-        eagerly = self._is_lazy and not internals.tape_is_recording()
-        call = embedding.EmbeddedCall(Branch.on_this_replica, self._signature, eagerly)
+        eagerly = self._is_lazy and not tf_compat.tape_is_recording()
+        call = in_graph.EmbeddedCall(Branch.on_this_replica, self._signature, eagerly)
         try:
             step, index = context.merge_call(lambda _: self._pick_in_graph())
             value = call.build(index, self._branches, (batch, shared))
@@ -203,10 +206,10 @@ class Dispatcher:
             raise RuntimeError(
                 "Inside strategy.run, replicas cannot meet within control flow or a nested "
                 "tf.function, so they can neither agree on a pick there nor reduce inside an "
-                f"entry. Call the Dispatcher outside strategy.run. {embedding.ALTERNATIVES}"
+                f"entry. Call the Dispatcher outside strategy.run. {in_graph.ALTERNATIVES}"
             ) from error
         if eagerly and any(branch.is_plain for branch in self._branches.values()):
-            value = embedding.without_gradient(value, self._anchor, (batch, shared))
+            value = in_graph.without_gradient(value, self._anchor, (batch, shared))
         return Result(step, index, tf.gather(self._picker.names, index), value)
 
     def _finished(self, value: Any) -> Any:
@@ -216,7 +219,7 @@ class Dispatcher:
 def _strategy_for(entries: Mapping[str, Any], strategy: Any) -> tf.distribute.Strategy:
     owned = {}
     for name, target in entries.items():
-        backend.refuse_keras_2(target, f"Entry {name!r}")
+        versions.refuse_keras_2(target, f"Entry {name!r}")
         if not callable(target):
             raise TypeError(f"Entry {name!r} is an Objective, which only a Trainer can run.")
         owned[name] = scopes.variables_of(target)

@@ -9,14 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import internals, randomness, scopes
+from distdispatch.compat import keras as keras_compat
+from distdispatch.devices import randomness, scopes
 from distdispatch.devices.replicas import Replicas, Shards
 from distdispatch.engines.tracing import compiled
-from distdispatch.training import shares
-from distdispatch.training.metrics import MetricStore
-from distdispatch.training.packing import Packing
-from distdispatch.training.survey import Survey, dry_run
-from distdispatch.training.tasks import Scalars, Task
+from distdispatch.training.step import loss_weights
+from distdispatch.training.step.dry_run import Survey, dry_run
+from distdispatch.training.step.metrics import MetricStore
+from distdispatch.training.step.packing import Packing
+from distdispatch.training.step.tasks import Scalars, Task
 
 
 @dataclasses.dataclass
@@ -92,11 +93,13 @@ class Contribution:
         batch = self.shards.parts[slot]
         if self.task.runs_own_step(self.training):
             return self.task.measure(batch, self.training), []
-        hook = shares.weighing(self.replicas.count, fraction, summed) if self._is_split else None
+        hook = (
+            loss_weights.weighing(self.replicas.count, fraction, summed) if self._is_split else None
+        )
         if not self.training:
-            with internals.loss_reductions_through(hook):
+            with keras_compat.loss_reductions_through(hook):
                 return self.task.measure(batch, False), []
-        with tf.GradientTape() as tape, internals.loss_reductions_through(hook):
+        with tf.GradientTape() as tape, keras_compat.loss_reductions_through(hook):
             scalars = self.task.measure(batch, True)
             loss = scalars["loss"]
             if self._is_split:
@@ -121,11 +124,11 @@ class Contribution:
 
         def find() -> tf.Tensor:
             found: list[tf.Tensor] = []
-            hook = shares.collecting(found)
+            hook = loss_weights.collecting(found)
             with (
                 dry_run(),
-                internals.global_seeds_from(self.seeds),
-                internals.loss_reductions_through(hook),
+                keras_compat.global_seeds_from(self.seeds),
+                keras_compat.loss_reductions_through(hook),
             ):
                 self.task.measure(self.shards.parts[slot], self.training)
             return tf.stack(found)
@@ -144,7 +147,7 @@ class Contribution:
         extra = [self.seeds.state] if self.survey.draws_global_seeds else []
         states = randomness.seed_states([*self.task.variables, *extra])
         with (
-            internals.global_seeds_from(self.seeds),
+            keras_compat.global_seeds_from(self.seeds),
             randomness.offset_seeds([self._copy(s, slot) for s in states], self.replicas.ids[slot]),
         ):
             yield

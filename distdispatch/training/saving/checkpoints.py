@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from distdispatch.devices.exchange import Exchange
+from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.policies.picker import Picker
 from distdispatch.text import listing
 from distdispatch.training.data.stream import ShardedStream, Stream
-from distdispatch.training.directory import RunDirectory, Saved
-from distdispatch.training.inventory import Inventory
-from distdispatch.training.tally import Tally
+from distdispatch.training.run_state import RunState
+from distdispatch.training.saving.directory import RunDirectory, Saved
+from distdispatch.training.saving.variables import Inventory
 
 _logger = logging.getLogger("distdispatch")
 _SHARES_A_SHUFFLE = (
@@ -28,14 +28,14 @@ class Checkpoints:
         directory: RunDirectory,
         inventory: Inventory,
         picker: Picker,
-        tally: Tally,
+        run_state: RunState,
         streams: Mapping[str, Stream],
         exchange: Exchange,
     ) -> None:
         self._directory = directory
         self._inventory = inventory
         self._picker = picker
-        self._tally = tally
+        self._state = run_state
         self._exchange = exchange
         # A stream that entries share is saved once, under the first of them.
         owners: dict[Stream, str] = {}
@@ -55,15 +55,15 @@ class Checkpoints:
             self._check_fit(saved.manifest)
             self._inventory.assign(saved.arrays)
             self._picker.restore(saved.manifest["picker"])
-            self._tally.restore(saved.manifest)
+            self._state.restore(saved.manifest)
             self._restore_streams(saved)
-            self.saved_step = self._tally.step
-            _logger.info("Resuming from step %d.", self._tally.step)
+            self.saved_step = self._state.step
+            _logger.info("Resuming from step %d.", self._state.step)
         self._directory.adopt()
         self._report_caveats()
 
     def save(self) -> None:
-        if self.saved_step == self._tally.step:
+        if self.saved_step == self._state.step:
             return
         sources: dict[str, list[Any]] = {}
         positions: dict[str, bytes] = {}
@@ -78,7 +78,7 @@ class Checkpoints:
                     positions[key] = position
                 sources[name].append({**state, "position": key})
         manifest = {
-            **self._tally.state(),
+            **self._state.state(),
             **self._picker.description(),
             "picker": self._picker.state(),
             "sources": sources,
@@ -88,7 +88,7 @@ class Checkpoints:
         }
         self._directory.write(manifest, self._inventory.arrays(), positions)
         self._exchange.share("saved")
-        self.saved_step = self._tally.step
+        self.saved_step = self._state.step
 
     def _from_every_worker(self, state: Any, position: bytes | None) -> list[Any]:
         places = self._exchange.share([state, position and base64.b64encode(position).decode()])

@@ -1,0 +1,1 @@
+"""The Dispatcher: picks an entry and calls it across the devices."""

@@ -1,0 +1,41 @@
+"""How Keras nests layers and stores their weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layers directly inside a layer. Only models list theirs in public."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """A layer's weights without those of its sublayers, in the order that Keras stores them."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def saved_layout(model: Any) -> tuple[dict[str, str | None], dict[int, str]]:
+    """Returns what `save_weights` would store: layers' names by key, and keys by variable id."""
+    from keras.src.saving import saving_lib
+
+    names: dict[str, str | None] = {}
+    groups: dict[str, dict[str, Any]] = {}
+
+    class Store(saving_lib.H5IOStore):
+        def __init__(self) -> None:
+            """Opens no file."""
+
+        def __bool__(self) -> bool:
+            return True
+
+        def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Any]:
+            key = path.replace("\\", "/")
+            names[key] = (metadata or {}).get("name")
+            return groups.setdefault(key, {})
+
+    saving_lib._save_state(model, Store(), None, "", set())
+    return names, {
+        id(variable): f"{key}/vars/{position}".lstrip("/")
+        for key, group in groups.items()
+        for position, variable in group.items()
+    }

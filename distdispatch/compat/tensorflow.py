@@ -1,0 +1,126 @@
+"""TensorFlow's runtime and graphs."""
+
+import contextlib
+import ctypes
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import converter
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import kernels
+from tensorflow.python.ops import cond_v2, control_flow_util
+
+_this_thread = threading.local()
+
+
+def has_kernel(op: str) -> bool:
+    """Whether this build can run `op`. Builds without NCCL still export its Python wrappers."""
+    return bool(kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def has_started() -> bool:
+    """Whether TensorFlow's devices are fixed. The public way to find out fixes them."""
+    return bool(context.context()._initialized)
+
+
+def limit_cluster_waits(jobs: Mapping[str, Sequence[str]], seconds: float) -> None:
+    """Bounds the wait for workers to join, which the strategy sets to an hour."""
+    milliseconds = int(seconds * 1000)
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader=f"/job:{next(iter(jobs))}/replica:0/task:0",
+        cluster_register_timeout_in_ms=milliseconds,
+        # Half, because TensorFlow notices a lost heartbeat up to one period late.
+        heartbeat_timeout_in_ms=min(milliseconds // 2, 30_000),
+        shutdown_barrier_timeout_in_ms=milliseconds,
+        coordinated_jobs=[
+            context.coordination_config_pb2.CoordinatedJob(name=job, num_tasks=len(addresses))
+            for job, addresses in jobs.items()
+        ],
+    )
+    # Otherwise the chief, which has registered at once, waits for the others for ever.
+    context.context().coordination_service.cluster_register_with_barrier = True
+
+
+def reduces_on_one_device(strategy: Any) -> bool:
+    """Whether a strategy sums without collectives. It has no getter for its cross-device ops."""
+    ops = getattr(strategy.extended, "_cross_device_ops", None)
+    return isinstance(ops, tf.distribute.ReductionToOneDevice)
+
+
+def flat_caller(function: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
+    """Calls a concrete function on flat tensors. The public call costs as much as a small step."""
+    atomic, runtime = function.inference_fn, context.context()
+    # A collective takes a new key at each call, without which its shapes could not vary.
+    fixed = None if function.graph.deferred_external_captures else function.captured_inputs
+    name, outputs = atomic.name.decode(), len(function.outputs)
+    options = tuple(itertools.chain(*runtime.function_call_options.as_attrs().items()))
+
+    def call(tensors: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        captures = function.captured_inputs if fixed is None else fixed
+        try:
+            return execute.execute(name, outputs, tensors + captures, options, runtime) or ()
+        except tf.errors.OpError:
+            with atomic_function.InterpolateRuntimeError(atomic):  # Adds where the op was made.
+                raise
+
+    return call
+
+
+def keep_thread_state() -> None:
+    """Lets the calling pool thread keep its Python thread state after a py_function returns.
+
+    Otherwise every call rebuilds TensorFlow's thread-local state, which doubles its cost.
+    """
+    if not hasattr(_this_thread, "is_kept"):
+        _this_thread.is_kept = True
+        ctypes.pythonapi.PyGILState_Ensure()
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Converts Python control flow on tensors. The public ways change the type of exceptions."""
+    options = converter.ConversionOptions(recursive=True, optional_features=None)
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        status = tf.__internal__.autograph.control_status_ctx()
+        with type(status)(type(status.status).ENABLED):
+            return autograph.converted_call(function, args, kwargs, options=options)
+
+    return converted
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether a `tf.function` was made with `jit_compile=True`, which has no public getter."""
+    return bool(function._jit_compile)
+
+
+def tape_is_recording() -> bool:
+    """Whether a gradient tape is open on this thread."""
+    return bool(record.could_possibly_record())
+
+
+@contextlib.contextmanager
+def outside_any_graph() -> Iterator[None]:
+    """`tf.init_scope`, but tapes opened inside it still record, as a gradient penalty needs."""
+    with tf.init_scope():
+        record.pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+        try:
+            yield
+        finally:
+            record.pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+def inside_xla() -> bool:
+    """Whether the graph being traced will be compiled."""
+    graph = tf.compat.v1.get_default_graph()
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def case_by_call(index: tf.Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
+    """`tf.switch_case` as one op that calls a branch. The public one is always flattened."""
+    return cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)

@@ -1,0 +1,1 @@
+"""Several machines, or several processes on one."""

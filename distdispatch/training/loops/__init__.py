@@ -1,0 +1,1 @@
+"""Ways to run consecutive steps."""
