@@ -57,6 +57,7 @@ class Stepper:
         self._tasks, self._streams, self._picker, self._state = tasks, streams, picker, state
         self._exchange, self._replicas, self._options = exchange, exchange.replicas, options
         self.is_sound = True
+        self._outputs: dict[int, list[Any]] = {}
         self.on_step: Callable[[int], None] = lambda step: None
         self.on_trace: Callable[[str | None], None] = lambda name: None
         self._set_up_steps(options.jit_compile, options.is_saved)
@@ -132,32 +133,31 @@ class Stepper:
         return HostLoop(entries, self._picker, self._exchange, carrier)
 
     def train_to(self, stop: int) -> bool:
-        outputs: dict[int, list[Any]] = {}
+        outputs = self._outputs
         goes_on = bool(self._picker.active)
         if not self.is_sound:
+            outputs.clear()
             for step in self._steps.values():
                 step.forget_metrics()
-        try:
-            while goes_on and self._state.step < stop:
-                span = Span(
-                    self._state.step, min(stop, self._picker.horizon(self._state.step) or stop)
-                )
-                try:
-                    self._loop.run(span)
-                finally:
-                    self._state.add(span)
-                    self.is_sound = not span.in_flight
-                    for pick, output in zip(span.picks, span.outputs, strict=True):
-                        outputs.setdefault(pick, []).append(output)
-                goes_on = not span.was_stopped and self._goes_on_without(span.exhausted)
-        finally:
-            if outputs and self.is_sound:
-                steps = {self._picker.names[pick]: outputs[pick] for pick in sorted(outputs)}
-                with self._replicas.one_thread_at_a_time():
-                    self._state.metrics = {
-                        n: self._steps[n].take_metrics(o) for n, o in steps.items()
-                    }
+        while goes_on and self._state.step < stop:
+            span = Span(self._state.step, min(stop, self._picker.horizon(self._state.step) or stop))
+            try:
+                self._loop.run(span)
+            finally:
+                self._state.add(span)
+                self.is_sound = not span.in_flight
+                for pick, output in zip(span.picks, span.outputs, strict=True):
+                    outputs.setdefault(pick, []).append(output)
+            goes_on = not span.was_stopped and self._goes_on_without(span.exhausted)
         return goes_on
+
+    def close_loop(self) -> None:
+        """Puts the metrics of the steps since the last call into the run's state."""
+        outputs, self._outputs = self._outputs, {}
+        if outputs and self.is_sound:
+            steps = {self._picker.names[pick]: outputs[pick] for pick in sorted(outputs)}
+            with self._replicas.one_thread_at_a_time():
+                self._state.metrics = {n: self._steps[n].take_metrics(o) for n, o in steps.items()}
 
     def _goes_on_without(self, exhausted: int | None) -> bool:
         if exhausted is None:

@@ -201,6 +201,7 @@ class Trainer:
         start, began = self.step, time.perf_counter()
         stop = min(until_step, *((start // period + 1) * period for period in self._periods))
         goes_on = off_main_thread(lambda: self._stepper.train_to(stop))
+        self._stepper.close_loop()
         if self.step > start:
             if self._history:
                 speed = (self.step - start) / (time.perf_counter() - began)
