@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from distdispatch.training.reporting.report import Report
     from distdispatch.training.trainer import Trainer
     from distdispatch.weights.conflicts import FuseReport
-    from distdispatch.weights.loading import load_into
-    from distdispatch.weights.merging import merge
-    from distdispatch.weights.opening import open_weights
+    from distdispatch.weights.formats.detect import open_weights
+    from distdispatch.weights.loading.load import load_into
+    from distdispatch.weights.merging.merge import merge
     from distdispatch.weights.source import Source
 
 __version__ = "0.1.0"
@@ -71,10 +71,10 @@ _HOMES = {
     "Source": "weights.source",
     "Trainer": "training.trainer",
     "cluster_strategy": "devices.cluster.strategy",
-    "load_into": "weights.loading",
-    "merge": "weights.merging",
+    "load_into": "weights.loading.load",
+    "merge": "weights.merging.merge",
     "mirrored_strategy": "devices.local",
-    "open_weights": "weights.opening",
+    "open_weights": "weights.formats.detect",
     "plan": "policies.planning",
     "probabilities": "policies.planning",
     "slices": "feeding",

@@ -7,7 +7,7 @@ from absl import flags
 from distdispatch.cli import parsing, startup
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
-from distdispatch.weights import opening
+from distdispatch.weights.formats import detect
 from distdispatch.weights.tensors import Tensor
 
 USAGE = "distdispatch inspect PATH [flags]"
@@ -24,7 +24,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     if len(given) != 1:
         raise UsageError(f"Give one path. Usage: {USAGE}")
     startup.prepare_to_read(given[0], values.verbose)
-    with opening.open_weights(given[0]) as file:
+    with detect.open_weights(given[0]) as file:
         tensors = list(file.tensors.values())
     count, size = sum(t.size for t in tensors), sum(t.nbytes for t in tensors)
     if values.json:

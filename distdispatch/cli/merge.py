@@ -15,8 +15,8 @@ from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
 from distdispatch.text import printable
 from distdispatch.weights.conflicts import ON_CONFLICT, FuseReport
-from distdispatch.weights.merging import merge
-from distdispatch.weights.output import Output
+from distdispatch.weights.merging.merge import merge
+from distdispatch.weights.merging.output import Output
 from distdispatch.weights.source import Source
 
 USAGE = "distdispatch merge SOURCE... --output=PATH [flags]"

@@ -9,7 +9,7 @@ from absl import flags
 from distdispatch.cli import redirects
 from distdispatch.cli.errors import UsageError
 from distdispatch.compat import versions
-from distdispatch.weights import opening, paths
+from distdispatch.weights.formats import detect, paths
 
 
 def define_verbose(values: flags.FlagValues) -> None:
@@ -52,5 +52,5 @@ def prepare_to_read(path: str, verbose: bool) -> None:
         resolved = paths.resolve(Path(path).expanduser())
     except FileNotFoundError as error:
         raise UsageError(str(error)) from None
-    if opening.is_checkpoint(resolved):
+    if detect.is_checkpoint(resolved):
         load_tensorflow(verbose)

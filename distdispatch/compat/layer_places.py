@@ -1,21 +1,22 @@
 """Where each weight sits among the layers of a Keras model."""
 
 from collections.abc import Iterator
-from typing import Any
+
+import keras
 
 from distdispatch.compat import layers as layers_compat
 
 Chain = tuple[tuple[str, str], ...]
 
 
-def walk(layer: Any, chain: Chain = ()) -> Iterator[tuple[Chain, Any]]:
+def walk(layer: keras.Layer, chain: Chain = ()) -> Iterator[tuple[Chain, keras.Layer]]:
     """Yields `layer` and each layer inside it, with the (name, class) of those that lead there."""
     yield chain, layer
     for inner in layers_compat.sublayers(layer):
         yield from walk(inner, (*chain, (inner.name, type(inner).__name__)))
 
 
-def places(model: Any) -> Iterator[tuple[Any, Chain, int]]:
+def places(model: keras.Layer) -> Iterator[tuple[keras.Variable, Chain, int]]:
     """Yields each weight once, with its layer's chain and its position in that layer."""
     seen = set()
     for chain, layer in walk(model):

@@ -1,25 +1,26 @@
 """How Keras nests layers and stores their weights."""
 
 from collections.abc import Mapping
-from typing import Any
+
+import keras
 
 
-def sublayers(layer: Any) -> list[Any]:
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly inside a layer. Only models list theirs in public."""
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
-def own_weights(layer: Any) -> list[Any]:
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's weights without those of its sublayers, in the order that Keras stores them."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def saved_layout(model: Any) -> tuple[dict[str, str | None], dict[int, str]]:
+def saved_layout(model: keras.Layer) -> tuple[dict[str, str | None], dict[int, str]]:
     """Returns what `save_weights` would store: layers' names by key, and keys by variable id."""
     from keras.src.saving import saving_lib
 
     names: dict[str, str | None] = {}
-    groups: dict[str, dict[str, Any]] = {}
+    groups: dict[str, dict[str, object]] = {}
 
     class Store(saving_lib.H5IOStore):
         def __init__(self) -> None:
@@ -28,7 +29,7 @@ def saved_layout(model: Any) -> tuple[dict[str, str | None], dict[int, str]]:
         def __bool__(self) -> bool:
             return True
 
-        def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Any]:
+        def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, object]:
             key = path.replace("\\", "/")
             names[key] = (metadata or {}).get("name")
             return groups.setdefault(key, {})

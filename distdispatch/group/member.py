@@ -17,7 +17,7 @@ from distdispatch.compat import layers as layers_compat
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import batches
 from distdispatch.engines.tracing import Traces
-from distdispatch.weights.opening import open_weights
+from distdispatch.weights.formats.detect import open_weights
 
 # Values by variable id. Tensors never change, so a snapshot can be read while training goes on.
 Snapshot = dict[int, tf.Tensor]

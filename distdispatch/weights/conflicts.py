@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from distdispatch.text import listing
 from distdispatch.weights.source import Selection
-from distdispatch.weights.tensors import Tensor, as_array
+from distdispatch.weights.tensors import Tensor, Value, as_array
 
 ON_CONFLICT = ("last", "first", "error", "mean")
 _CHUNK = 1 << 18
@@ -69,7 +69,7 @@ def settle(
     return used, report
 
 
-def value_of(offers: Sequence[Offer]) -> Any:
+def value_of(offers: Sequence[Offer]) -> Value:
     """Reads the value. An average is summed in float64, and has the last source's dtype."""
     last = offers[-1]
     if len(offers) == 1:

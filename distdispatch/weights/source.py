@@ -4,13 +4,12 @@ import dataclasses
 import fnmatch
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from distdispatch.checks import positive_number
 from distdispatch.text import suggestion
 from distdispatch.weights import renaming
-from distdispatch.weights.opening import open_weights
-from distdispatch.weights.tensors import Tensor, plain_name
+from distdispatch.weights.formats.detect import open_weights
+from distdispatch.weights.tensors import Tensor, Value, plain_name
 
 PathLike = str | os.PathLike[str]
 
@@ -50,9 +49,12 @@ class Source:
         positive_number("weight", self.weight, zero=True)
 
 
-def as_sources(sources: Any) -> list[Source]:
-    is_one = isinstance(sources, (str, os.PathLike, Source))
-    listed = [s if isinstance(s, Source) else Source(s) for s in ([sources] if is_one else sources)]
+Sources = PathLike | Source | Sequence[PathLike | Source]
+
+
+def as_sources(sources: Sources) -> list[Source]:
+    given = [sources] if isinstance(sources, (str, os.PathLike, Source)) else sources
+    listed = [source if isinstance(source, Source) else Source(source) for source in given]
     if not listed:
         raise ValueError("There are no sources. Give at least one path.")
     return listed
@@ -93,7 +95,7 @@ class Selection:
         for old in unused:
             raise self._no_match(f"The rename of {old!r}", old, taken)
 
-    def read(self, tensor: Tensor) -> Any:
+    def read(self, tensor: Tensor) -> Value:
         return self.file.read(self.chosen[tensor])
 
     def _filter(self, stored: list[Tensor]) -> set[Tensor]:

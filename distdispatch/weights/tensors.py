@@ -5,10 +5,16 @@ import json
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+# A checkpoint's values stay TensorFlow tensors, which saves a copy when they are written again.
+Value: TypeAlias = "np.ndarray | tf.Tensor"
 
 VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 NOTE_FORMAT = 1
@@ -100,7 +106,7 @@ class Tensor:
 
 
 # What a writer takes: a tensor's metadata, and a function that reads its value.
-Pending = tuple[Tensor, Callable[[], Any]]
+Pending = tuple[Tensor, Callable[[], Value]]
 
 
 def plain_name(name: str) -> str:
@@ -122,7 +128,7 @@ def in_native_form(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: Value) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     if getattr(value.dtype, "name", "") in ("float32", "float16", "float64") and value.shape:

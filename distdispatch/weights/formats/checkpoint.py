@@ -8,18 +8,17 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
 from distdispatch import atomic
 from distdispatch.weights import tensors
-from distdispatch.weights.file import UnreadableError, WeightFile
 from distdispatch.weights.formats import object_graph
+from distdispatch.weights.formats.base import UnreadableError, WeightFile
 from distdispatch.weights.formats.object_graph import ObjectGraph
-from distdispatch.weights.optimizer_names import is_optimizer_name
-from distdispatch.weights.paths import checkpoint_files
-from distdispatch.weights.tensors import Pending, Place, Tensor
+from distdispatch.weights.formats.optimizer_names import is_optimizer_name
+from distdispatch.weights.formats.paths import checkpoint_files
+from distdispatch.weights.tensors import Pending, Place, Tensor, Value
 
 _NOTES = "_DISTDISPATCH_LAYERS"
 _SHARD_BYTES = 24 << 20
@@ -139,12 +138,12 @@ def _batches(pending: Sequence[Pending]) -> Iterator[list[Pending]]:
     yield batch
 
 
-def _savable(value: Any) -> tf.Tensor:
+def _savable(value: Value) -> tf.Tensor:
     is_text = not tf.is_tensor(value) and value.dtype.kind in "SU"
     return tf.convert_to_tensor(value.astype(object) if is_text else value)
 
 
-def _save(prefix: str, values: Mapping[str, Any]) -> str:
+def _save(prefix: str, values: Mapping[str, object]) -> str:
     tf.raw_ops.SaveV2(
         prefix=prefix,
         tensor_names=list(values),

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import h5py
 import numpy as np
 
 from distdispatch.weights import tensors
-from distdispatch.weights.file import UnreadableError, WeightFile
-from distdispatch.weights.tensors import Tensor
+from distdispatch.weights.formats.base import UnreadableError, WeightFile
+from distdispatch.weights.tensors import Place, Tensor
 
 
 class Hdf5File(WeightFile):
@@ -18,26 +18,28 @@ class Hdf5File(WeightFile):
         # Keys, not datasets: each open dataset costs HDF5 tens of kilobytes.
         self._keys: dict[str, tuple[h5py.File, str]] = {}
 
-    def _root(self, file: Any) -> h5py.File:
+    def _root(self, file: Path | IO[bytes]) -> h5py.File:
         # Locking fails on some network file systems, and a reader needs none.
         options = {"locking": False} if isinstance(file, Path) else {}
         return self._open.enter_context(h5py.File(file, "r", **options))
 
-    def _walk(self, root: h5py.File) -> Iterator[tuple[str, Any]]:
+    def _walk(self, root: h5py.File) -> Iterator[tuple[str, h5py.Group | h5py.Dataset]]:
         """Yields each group and dataset with its name, parents first."""
-        links: list[tuple[str, Any]] = []
+        links: list[tuple[str, object]] = []
         root.visititems_links(lambda key, link: links.append((key, link)))
         for key, link in links:
             if not isinstance(link, h5py.HardLink):
                 raise UnreadableError(self.path, f"{key!r} is a link, and links are not followed")
             yield tensors.plain_name(key), root[key]
 
-    def _describe(self, name: str, dataset: h5py.Dataset, **fields: Any) -> None:
+    def _describe(
+        self, name: str, dataset: h5py.Dataset, is_optimizer: bool, place: Place | None
+    ) -> None:
         if dataset.is_virtual or dataset.external:
             raise UnreadableError(self.path, f"{name!r} links to data in another file")
         is_text = h5py.check_string_dtype(dataset.dtype)
         dtype = "string" if is_text else tensors.dtype_name(dataset.dtype)
-        tensor = Tensor(name, dataset.shape, dtype, **fields)
+        tensor = Tensor(name, dataset.shape, dtype, is_optimizer, place)
         ratio = tensors.MOST_COMPRESSION if dataset.compression else 1
         stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
         self._require_room([tensor], stored * ratio)
@@ -49,5 +51,5 @@ class Hdf5File(WeightFile):
         return tensors.in_native_form(tensors.as_array(root[key][...]))
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)

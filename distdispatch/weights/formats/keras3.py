@@ -10,12 +10,12 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import h5py
 
 from distdispatch.weights import tensors
-from distdispatch.weights.file import UnreadableError
+from distdispatch.weights.formats.base import UnreadableError
 from distdispatch.weights.formats.hdf5 import Hdf5File, text
 from distdispatch.weights.layer_names import snake_case, stored_chain
 from distdispatch.weights.tensors import Pending, Place
@@ -66,7 +66,7 @@ class Keras3File(Hdf5File):
             return Place(chain, None, int(last), counts[group])
         return Place(chain, last)
 
-    def _open_parts(self, is_zipped: bool) -> tuple[Any, list[h5py.File]]:
+    def _open_parts(self, is_zipped: bool) -> tuple[object, list[h5py.File]]:
         if self.path.is_dir():
             config = self.path / "config.json"
             self.files = [self.path / WEIGHTS, config]
@@ -90,7 +90,7 @@ class Keras3File(Hdf5File):
             settings = json.loads(archive.read(config_name)) if has_config else {}
             return settings, [self._root(self._unzipped(archive, member))]
 
-    def _unzipped(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    def _unzipped(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         if member.compress_type == zipfile.ZIP_STORED:
             return self._open.enter_context(_StoredMember(self.path, member))
         copy = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -133,7 +133,7 @@ def write(path: Path, pending: Sequence[Pending], layers: Mapping[str, str | Non
                 dataset.attrs["dtype"] = "bfloat16"
 
 
-def _configured_names(config: Any, key: str) -> Iterator[tuple[str, str]]:
+def _configured_names(config: object, key: str) -> Iterator[tuple[str, str]]:
     """Yields layers' keys and names from a model's config, since older files store no names."""
     settings = config.get("config") if isinstance(config, dict) else None
     if not isinstance(settings, dict):

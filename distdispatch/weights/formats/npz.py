@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from distdispatch.weights import tensors
-from distdispatch.weights.file import UnreadableError, WeightFile
-from distdispatch.weights.optimizer_names import is_optimizer_name
+from distdispatch.weights.formats.base import UnreadableError, WeightFile
+from distdispatch.weights.formats.optimizer_names import is_optimizer_name
 from distdispatch.weights.tensors import Pending, Place, Tensor
 
 

@@ -2,9 +2,11 @@
 
 import collections
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+_Node: TypeAlias = TrackableObjectGraph.TrackableObject
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
@@ -77,7 +79,9 @@ class Union:
             index = self._edges[index, edge]
         return index
 
-    def add_value(self, index: int, key: str, attributes: Sequence[Any] = ()) -> None:
+    def add_value(
+        self, index: int, key: str, attributes: Sequence[_Node.SerializedTensor] = ()
+    ) -> None:
         """Makes a node restore from `key`, as the source's node did with its `attributes`."""
         node = self._graph.nodes[index]
         if node.attributes:
@@ -113,7 +117,9 @@ class Union:
     def serialized(self) -> bytes:
         return bytes(self._graph.SerializeToString())
 
-    def _add_slot(self, optimizer: int, slot: Any, nodes: dict[int, int]) -> None:
+    def _add_slot(
+        self, optimizer: int, slot: _Node.SlotVariableReference, nodes: dict[int, int]
+    ) -> None:
         if (optimizer, marker := f"\0{nodes[slot.slot_variable_node_id]}") not in self._edges:
             self._edges[optimizer, marker] = optimizer
             self._graph.nodes[optimizer].slot_variables.add(

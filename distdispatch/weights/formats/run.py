@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from distdispatch import run_format
-from distdispatch.weights.file import UnreadableError, WeightFile
+from distdispatch.weights.formats.base import UnreadableError, WeightFile
 from distdispatch.weights.layer_names import snake_case
 from distdispatch.weights.tensors import Link, Place, Tensor
 

@@ -1,15 +1,18 @@
-"""safetensors. Its library checks the header; the data is streamed, which the library cannot do."""
+"""safetensors. Its library reads the header, and the data is read and written here.
+
+The library's NumPy reader has no float8 and by default keeps the whole file resident, and its
+writer needs every tensor in memory at once.
+"""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from distdispatch.weights import tensors
-from distdispatch.weights.file import UnreadableError, WeightFile
-from distdispatch.weights.optimizer_names import is_optimizer_name
+from distdispatch.weights.formats.base import UnreadableError, WeightFile
+from distdispatch.weights.formats.optimizer_names import is_optimizer_name
 from distdispatch.weights.tensors import Pending, Place, Tensor
 
 _CODES = {
@@ -40,18 +43,23 @@ class SafetensorsFile(WeightFile):
             raise ImportError(
                 f"Reading {path} needs an extra: pip install 'distdispatch[safetensors]'."
             ) from None
-        with safe_open(path, "numpy"), path.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length))
-        notes = header.pop("__metadata__", None) or {}
-        self._starts = {}
-        for key, record in header.items():
-            if record["dtype"] not in _DTYPES:
-                raise UnreadableError(path, f"NumPy has no {record['dtype']}, which {key!r} has")
+        with safe_open(path, "numpy") as file:
+            notes = file.metadata() or {}
+            slices = {key: file.get_slice(key) for key in file.offset_keys()}
+            header = {key: (part.get_shape(), part.get_dtype()) for key, part in slices.items()}
+        for key, (shape, code) in header.items():
+            if code not in _DTYPES:
+                raise UnreadableError(path, f"NumPy has no {code}, which {key!r} has")
             name, place = tensors.plain_name(key), Place.from_note(notes.get(_NOTE + key))
-            shape, dtype = tuple(record["shape"]), _DTYPES[record["dtype"]]
-            self._add(Tensor(name, shape, dtype, is_optimizer_name(name, header), place))
-            self._starts[name] = 8 + length + record["data_offsets"][0]
+            self._add(
+                Tensor(name, tuple(shape), _DTYPES[code], is_optimizer_name(name, header), place)
+            )
+        # The library has checked that the tensors fill the file to its end, without gaps.
+        self._starts = {}
+        start = path.stat().st_size
+        for tensor in reversed(self.tensors.values()):
+            start -= tensor.nbytes
+            self._starts[tensor.name] = start
 
     def _read(self, name: str) -> np.ndarray:
         tensor = self.tensors[name]
@@ -71,7 +79,7 @@ def write(path: Path, pending: Sequence[Pending]) -> None:
     # The widest first, so that every tensor is aligned for readers that map the file.
     pending = sorted(pending, key=lambda item: -np.dtype(item[0].dtype).itemsize)
     notes = {_NOTE + tensor.name: tensor.place.to_note() for tensor, _ in pending if tensor.place}
-    header: dict[str, Any] = {"__metadata__": notes} if notes else {}
+    header: dict[str, object] = {"__metadata__": notes} if notes else {}
     end = 0
     for tensor, _ in pending:
         span = [end, end := end + tensor.nbytes]

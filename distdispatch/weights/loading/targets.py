@@ -1,8 +1,8 @@
 """The variables that `load_into` can assign, described like the tensors of a file."""
 
 import collections
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -13,15 +13,19 @@ from distdispatch.weights import layer_names
 from distdispatch.weights.formats.object_graph import escaped
 from distdispatch.weights.tensors import Link, Place, Tensor, plain_name
 
+Variable: TypeAlias = "tf.Variable | keras.Variable"
+Loadable: TypeAlias = (
+    "keras.Layer | tf.Module | tf.train.Checkpoint | Sequence[Variable] | Mapping[str, Variable]"
+)
 _VARIABLES = (tf.Variable, keras.Variable)
 
 
 class Target:
     """Attributes: `variables` are the weights; `optimizer` is its state, under Keras's keys."""
 
-    def __init__(self, target: Any) -> None:
-        self.variables: dict[Tensor, Any] = {}
-        self.optimizer: dict[Tensor, Any] = {}
+    def __init__(self, target: Loadable) -> None:
+        self.variables: dict[Tensor, Variable] = {}
+        self.optimizer: dict[Tensor, Variable] = {}
         self.model_name: str | None = None
         self._layers: list[keras.Layer] = []
         self._taken: collections.Counter[str] = collections.Counter()
@@ -51,7 +55,7 @@ class Target:
             if hasattr(layer, "finalize_state") and assigned & set(map(id, layer.weights)):
                 layer.finalize_state()
 
-    def _add(self, name: str, variable: Any, **fields: Any) -> None:
+    def _add(self, name: str, variable: Variable, **fields: Any) -> None:
         self._taken[name] += 1
         if self._taken[name] > 1:
             fields["aliases"] = (*fields.get("aliases", ()), name)
@@ -89,7 +93,7 @@ class Target:
             for position, variable in enumerate(optimizer.variables):
                 self.optimizer[_described(f"optimizer/vars/{position}", variable)] = variable
 
-    def _add_list(self, variables: Any) -> None:
+    def _add_list(self, variables: Sequence[Variable]) -> None:
         variables = list({id(variable): variable for variable in variables}.values())
         names = [plain_name(getattr(v, "path", None) or getattr(v, "name", "")) for v in variables]
         counts = collections.Counter(name.rpartition("/")[0] for name in names)
@@ -101,7 +105,7 @@ class Target:
             seen[owner] += 1
             self._add(name, variable, place=place)
 
-    def _add_module(self, module: Any) -> None:
+    def _add_module(self, module: tf.Module) -> None:
         for route, found in _attributes(module):
             if isinstance(found, keras.Layer):
                 known = set(map(id, self.variables.values()))
@@ -122,7 +126,9 @@ class Target:
                 self._add(route, found, route=route, aliases=(plain_name(found.name),))
 
 
-def _attributes(root: Any, into_layers: bool = False) -> Iterator[tuple[str, Any]]:
+def _attributes(
+    root: tf.Module, into_layers: bool = False
+) -> Iterator[tuple[str, "Variable | keras.Layer"]]:
     """Yields variables and Keras layers under the routes that a checkpoint gives them."""
     waiting, seen = collections.deque([("", root)]), {id(root)}
     while waiting:
@@ -140,7 +146,7 @@ def _attributes(root: Any, into_layers: bool = False) -> Iterator[tuple[str, Any
                 waiting.append((path, child))
 
 
-def _described(name: str, variable: Any, **fields: Any) -> Tensor:
+def _described(name: str, variable: Variable, **fields: Any) -> Tensor:
     if not isinstance(variable, _VARIABLES):
         raise TypeError(f"The target holds a {type(variable).__name__} where a variable belongs.")
     dtype = getattr(variable.dtype, "name", variable.dtype)

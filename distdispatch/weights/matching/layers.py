@@ -10,8 +10,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from distdispatch.text import listing
-from distdispatch.weights import layer_names, layer_tree
-from distdispatch.weights.layer_tree import Layer
+from distdispatch.weights import layer_names
+from distdispatch.weights.matching import tree
+from distdispatch.weights.matching.tree import Layer
 from distdispatch.weights.tensors import Place, Tensor
 
 _AUTOMATIC_VARIABLE = re.compile(r"variable(_\d+)?", re.IGNORECASE)
@@ -50,9 +51,9 @@ class Matching:
         kinds = {
             link.kind for side in places for p in side.values() for link in p.chain if link.kind
         }
-        ours = layer_tree.build(places[0], source.model_name, kinds)
-        theirs = layer_tree.build(places[1], target.model_name, kinds)
-        self._structures = layer_tree.Structures(ours, theirs, exact_paths)
+        ours = tree.build(places[0], source.model_name, kinds)
+        theirs = tree.build(places[1], target.model_name, kinds)
+        self._structures = tree.Structures(ours, theirs, exact_paths)
         self._by_name = collections.defaultdict(list)
         for layer in theirs.descendants():
             self._by_name[layer.name].append(layer)

@@ -6,12 +6,11 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from distdispatch.text import suggestion
-from distdispatch.weights.tensors import Place, Tensor, as_array, plain_name
+from distdispatch.weights.tensors import Place, Tensor, Value, as_array, plain_name
 
 _KERAS_PATH = re.compile(r"(sequential|functional)(_\d+)?/[^/]+/")
 
@@ -30,9 +29,9 @@ class WeightFile(Mapping[str, np.ndarray]):
         self._open = contextlib.ExitStack()
 
     @abc.abstractmethod
-    def _read(self, name: str) -> Any: ...
+    def _read(self, name: str) -> Value: ...
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str) -> Value:
         """Returns an array, or a TensorFlow tensor where that saves a copy."""
         with blaming(self.path):
             return self._read(name)

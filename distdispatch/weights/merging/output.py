@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -14,7 +13,7 @@ from distdispatch import atomic
 from distdispatch.text import listing
 from distdispatch.weights.conflicts import Offer
 from distdispatch.weights.formats import keras3, npz, safetensors
-from distdispatch.weights.paths import checkpoint_files
+from distdispatch.weights.formats.paths import checkpoint_files
 from distdispatch.weights.source import Selection
 from distdispatch.weights.tensors import Pending
 
@@ -72,7 +71,7 @@ class Output:
             module.require_writable(tensor)
         return lambda: self._write_file(module.write, pending)
 
-    def _write_file(self, write: Callable[..., None], *arguments: Any) -> None:
+    def _write_file(self, write: Callable[..., None], *arguments: object) -> None:
         with self._scratch() as folder:
             write(folder / "merged", *arguments)
             atomic.publish(folder / "merged", self._path)
@@ -81,7 +80,7 @@ class Output:
         self, pending: Sequence[Pending], offers: Sequence[Sequence[Offer]]
     ) -> None:
         from distdispatch.weights.formats import checkpoint
-        from distdispatch.weights.graph_union import keys_and_graph
+        from distdispatch.weights.merging.object_graph import keys_and_graph
 
         keys, graph = keys_and_graph([tensor for tensor, _ in pending], offers)
         keyed = [

@@ -4,9 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from google.protobuf import text_encoding
+
 from distdispatch import run_format
 from distdispatch.text import listing, nearest_path
-from distdispatch.weights.file import UnreadableError
+from distdispatch.weights.formats.base import UnreadableError
 
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)(_\d{5})?\.weights\.h5", re.IGNORECASE)
@@ -74,8 +76,10 @@ def _inside(folder: Path) -> Path:
 
 def _latest(state: Path) -> str | None:
     """The name alone, because the path in a copied folder's file still leads to the original."""
-    line = re.search(rb'^model_checkpoint_path: "(.*)"', state.read_bytes(), re.MULTILINE)
+    line = re.search(
+        r'^model_checkpoint_path: "(.*)"', state.read_text("utf-8", "replace"), re.MULTILINE
+    )
     if line is None:
         return None
-    path = line[1].decode("unicode_escape").encode("latin-1").decode(errors="replace")
+    path = os.fsdecode(text_encoding.CUnescape(line[1]))
     return re.split(r"[/\\]", path)[-1]

@@ -5,8 +5,8 @@ import zipfile
 from pathlib import Path
 
 from distdispatch.run_format import MARKER
-from distdispatch.weights import paths
-from distdispatch.weights.file import UnreadableError, WeightFile, blaming
+from distdispatch.weights.formats import paths
+from distdispatch.weights.formats.base import UnreadableError, WeightFile, blaming
 
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a checkpoint's index, or all of version 1.
 

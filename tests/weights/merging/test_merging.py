@@ -336,5 +336,5 @@ def test_a_killed_merge_leaves_the_old_output_and_the_next_one_sweeps_up(tmp_pat
 @pytest.mark.parametrize("name", ["merged", "merged.npz", "merged.safetensors"])
 def test_layer_notes_of_format_1_still_lead_to_their_layers(name):
     target = net("head", "enc", seed=2)
-    dd.load_into(target, Path(__file__).parents[1] / "samples" / "notes-v1" / name)
+    dd.load_into(target, Path(__file__).parents[2] / "samples" / "notes-v1" / name)
     assert same(target.layers[1], net("enc")) and same(target.layers[0], net("head", seed=1))

@@ -5,23 +5,24 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from distdispatch.checks import one_of
-from distdispatch.weights import conflicts, identities
+from distdispatch.weights import conflicts
 from distdispatch.weights.conflicts import FuseReport, Offer
-from distdispatch.weights.output import Output
-from distdispatch.weights.source import PathLike, Selection, Source, as_sources
+from distdispatch.weights.merging import grouping
+from distdispatch.weights.merging.output import Output
+from distdispatch.weights.source import Selection, Sources, as_sources
+from distdispatch.weights.tensors import Value
 
 
 def merge(
-    sources: PathLike | Source | Sequence[PathLike | Source],
+    sources: Sources,
     output: str | os.PathLike[str],
     *,
     on_conflict: str = "last",
     overwrite: bool = False,
     dry_run: bool = False,
-    on_progress: Callable[[int, int], Any] | None = None,
+    on_progress: Callable[[int, int], object] | None = None,
 ) -> FuseReport:
     """Writes the tensors of `sources` to `output`, one at a time, whole or not at all.
 
@@ -42,7 +43,7 @@ def merge(
         for selection in selections:
             stack.enter_context(selection.file)
         destination.require_free(selections, overwrite)
-        groups = identities.group(selections)
+        groups = grouping.group(selections)
         used, report = conflicts.settle({t.name: some for t, some in groups.items()}, on_conflict)
         # A group is named by its first source, but has the shape and dtype of the one that wins.
         fused = {
@@ -51,7 +52,7 @@ def merge(
         }
         total, done = sum(tensor.nbytes for tensor in fused), 0
 
-        def read(offers: Sequence[Offer]) -> Any:
+        def read(offers: Sequence[Offer]) -> Value:
             nonlocal done
             value = conflicts.value_of(offers)
             done += offers[-1].tensor.nbytes

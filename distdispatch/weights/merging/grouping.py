@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from distdispatch.weights import layer_names
 from distdispatch.weights.conflicts import Offer
-from distdispatch.weights.matching import Matching, Side
+from distdispatch.weights.matching.layers import Matching, Side
 from distdispatch.weights.source import Selection
 from distdispatch.weights.tensors import Tensor
 

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Mapping
 
 from distdispatch.text import listing, suggestion
-from distdispatch.weights.matching import Matching, Side
+from distdispatch.weights.loading.targets import Target
+from distdispatch.weights.matching.layers import Matching, Side
 from distdispatch.weights.source import Selection
-from distdispatch.weights.targets import Target
 from distdispatch.weights.tensors import Tensor
 
 Pairs = dict[Tensor, Tensor]

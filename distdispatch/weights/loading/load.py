@@ -4,8 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,17 +12,17 @@ from distdispatch.checks import one_of
 from distdispatch.devices import scopes
 from distdispatch.weights import conflicts
 from distdispatch.weights.conflicts import FuseReport, Offer
-from distdispatch.weights.pairing import pair_with_target
-from distdispatch.weights.source import PathLike, Selection, Source, as_sources
-from distdispatch.weights.targets import Target
+from distdispatch.weights.loading.pairing import pair_with_target
+from distdispatch.weights.loading.targets import Loadable, Target, Variable
+from distdispatch.weights.source import Selection, Sources, as_sources
 from distdispatch.weights.tensors import Tensor, as_array
 
 ON_MISMATCH = ("error", "skip")
 
 
 def load_into(
-    target: Any,
-    sources: PathLike | Source | Sequence[PathLike | Source],
+    target: Loadable,
+    sources: Sources,
     *,
     on_conflict: str = "last",
     on_mismatch: str = "error",
@@ -119,7 +117,7 @@ def _cast(array: np.ndarray, dtype: str) -> tuple[np.ndarray, str | None]:
     )
 
 
-def _assign(variable: Any, value: np.ndarray) -> None:
+def _assign(variable: Variable, value: np.ndarray) -> None:
     done = scopes.storage(variable).assign(value)
     if not tf.executing_eagerly():
         tf.compat.v1.get_default_session().run(done)

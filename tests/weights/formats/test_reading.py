@@ -14,7 +14,7 @@ import tensorflow as tf
 import distdispatch as dd
 from tests.weights.nets import net, npz, randomized, same, saved, saver_file
 
-PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "weights"
+PUBLIC = Path(__file__).parents[4] / "shared" / "data" / "weights"
 EXPECTED = json.loads((PUBLIC / "expected.json").read_text()) if PUBLIC.exists() else []
 W = np.arange(6, dtype="f").reshape(3, 2)
 

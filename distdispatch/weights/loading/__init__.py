@@ -1,0 +1,1 @@
+"""Assigns the tensors of weights files to a model."""

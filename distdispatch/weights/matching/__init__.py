@@ -1,0 +1,1 @@
+"""Finds which tensors of two models are the same variable."""

@@ -1,0 +1,1 @@
+"""Writes several weights files into one."""
