@@ -22,7 +22,8 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     from distdispatch.devices import local
 
     names = local.set_up_devices(request, fallback=values.fallback)
-    gpus, all_reduce = local.gpu_count(), type(local.all_reduce_for(names)).__name__
+    gpus = local.gpu_count()
+    all_reduce = "NCCL" if local.uses_collectives(names) else "ReductionToOneDevice"
     if values.json:
         print(json.dumps({"devices": names, "gpus": gpus, "all_reduce": all_reduce}))
     else:

@@ -16,6 +16,8 @@ from tensorflow.python.framework import kernels
 from tensorflow.python.ops import cond_v2, control_flow_util
 
 _this_thread = threading.local()
+# A strategy that the user makes, and a cluster's, number their groups from 1.
+_key_bases = itertools.count(1000, 100)
 
 
 def has_kernel(op: str) -> bool:
@@ -45,6 +47,14 @@ def limit_cluster_waits(jobs: Mapping[str, Sequence[str]], seconds: float) -> No
     )
     # Otherwise the chief, which has registered at once, waits for the others for ever.
     context.context().coordination_service.cluster_register_with_barrier = True
+
+
+def mirrored_with_own_keys(devices: Sequence[str]) -> tf.distribute.MirroredStrategy:
+    """Returns a strategy that sums with collectives. By default all strategies share their keys."""
+    strategy = tf.distribute.MirroredStrategy.__new__(tf.distribute.MirroredStrategy)
+    strategy._collective_key_base = next(_key_bases)
+    strategy.__init__(devices)
+    return strategy
 
 
 def reduces_on_one_device(strategy: Any) -> bool:

@@ -30,7 +30,9 @@ def mirrored_strategy(
         fallback: Whether virtual CPUs may stand in on a machine without a GPU.
     """
     names = set_up_devices(devices, fallback=fallback)
-    return tf.distribute.MirroredStrategy(names, cross_device_ops=all_reduce_for(names))
+    if uses_collectives(names):
+        return tf_compat.mirrored_with_own_keys(names)
+    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
 def set_up_devices(devices: Devices = None, *, fallback: bool = True) -> list[str]:
@@ -68,12 +70,12 @@ def choose_devices(devices: Devices, gpus: int, *, fallback: bool = True) -> lis
     )
 
 
-def all_reduce_for(names: Sequence[str]) -> tf.distribute.CrossDeviceOps:
-    """Returns NCCL for several GPUs where this build has it, and a plain sum otherwise."""
-    if len(names) > 1 and names[0].startswith("GPU") and has_nccl():
-        return tf.distribute.NcclAllReduce()
-    # The default uses collectives, which mix up the gradients of two threads.
-    return tf.distribute.ReductionToOneDevice()
+def uses_collectives(names: Sequence[str]) -> bool:
+    """Whether these devices sum with collective ops over NCCL, rather than on one of them.
+
+    `NcclAllReduce` is no choice: it waits for ever for a GPU that failed or does not use the sum.
+    """
+    return len(names) > 1 and names[0].startswith("GPU") and has_nccl()
 
 
 def has_nccl() -> bool:

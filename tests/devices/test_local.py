@@ -44,14 +44,14 @@ def test_a_wrong_request_is_refused(devices):
 @pytest.mark.parametrize(
     "names, nccl, expected",
     [
-        (["GPU:0", "GPU:1"], True, tf.distribute.NcclAllReduce),
-        (["GPU:0", "GPU:1"], False, tf.distribute.ReductionToOneDevice),
-        (["CPU:0", "CPU:1"], True, tf.distribute.ReductionToOneDevice),
+        (["GPU:0", "GPU:1"], True, True),
+        (["GPU:0", "GPU:1"], False, False),
+        (["CPU:0", "CPU:1"], True, False),
     ],
 )
 def test_nccl_is_for_gpus_where_the_build_has_it(monkeypatch, names, nccl, expected):
     monkeypatch.setattr(local, "has_nccl", lambda: nccl)
-    assert type(local.all_reduce_for(names)) is expected
+    assert local.uses_collectives(names) is expected
 
 
 @pytest.mark.gpu(2)
