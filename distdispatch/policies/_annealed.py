@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from distdispatch.checks import positive_number, whole_number
-from distdispatch.policies.base import Policy, powers
+from distdispatch.policies.base import BuiltInPolicy, Policy, powers
 
 
 def annealed(
@@ -14,6 +14,9 @@ def annealed(
     """p ∝ weight ** a, where a moves linearly from `start` at step 0 to `end` at `steps`.
 
     With `stages`, a moves in that many equal stairs, the first at `start` and the last at `end`.
+
+    Raises:
+        ValueError: An exponent is negative, or there are more stages than steps.
     """
     steps = whole_number("steps", steps, least=1)
     if stages is not None:
@@ -25,7 +28,7 @@ def annealed(
 
 
 @dataclasses.dataclass(frozen=True)
-class Annealed(Policy):
+class Annealed(BuiltInPolicy):
     steps: int
     start: float
     end: float
@@ -38,7 +41,7 @@ class Annealed(Policy):
             done = (step * self.stages // self.steps) / (self.stages - 1)
         return powers(weights, self.start + (self.end - self.start) * min(done, 1.0))
 
-    def _same_until(self, step: int) -> int | None:
+    def same_until(self, step: int) -> int | None:
         if step >= self.steps:
             return None
         if self.stages is None:

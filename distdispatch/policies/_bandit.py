@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from distdispatch.checks import one_of, positive_number, whole_number
-from distdispatch.policies.base import Policy, Sampler
+from distdispatch.policies.base import BuiltInPolicy, Policy, Sampler, SamplerState
 from distdispatch.policies.trends import LossTrends
 
 _REWARDS = ("progress", "loss")
@@ -24,7 +23,10 @@ def bandit(*, reward: str = "progress", update_every: int = 50, exploration: flo
     Args:
         reward: "progress" for the fall in loss per step, or "loss" for the loss that is left.
         update_every: The steps between updates.
-        exploration: e, the share of steps that is spread evenly.
+        exploration: e, the share of picks that is spread evenly.
+
+    Raises:
+        ValueError: `reward` is unknown, or a number is out of range.
     """
     one_of("reward", reward, _REWARDS)
     if positive_number("exploration", exploration) > 1:
@@ -33,7 +35,7 @@ def bandit(*, reward: str = "progress", update_every: int = 50, exploration: flo
 
 
 @dataclasses.dataclass(frozen=True)
-class Bandit(Policy):
+class Bandit(BuiltInPolicy):
     reward: str
     update_every: int
     exploration: float
@@ -47,40 +49,46 @@ class Bandit(Policy):
         even = self.exploration / len(weights)
         return np.asarray((1 - self.exploration) * odds / odds.sum() + even)
 
-    def _same_until(self, step: int) -> int:
+    def same_until(self, step: int) -> int:
         return (step // self.update_every + 1) * self.update_every
 
-    def _sampler(self, weights: Mapping[str, float], seed: int) -> Sampler:
-        return _Learner(self, weights, seed)
+    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
+        return _Learner(self, weights, seed, per_step)
 
 
 class _Learner(Sampler):
     policy: Bandit
     needs_losses = True
 
-    def __init__(self, policy: Bandit, weights: Mapping[str, float], seed: int) -> None:
-        super().__init__(policy, weights, seed)
-        self._scores = np.zeros(len(weights))
-        self._recent_picks = np.zeros(len(weights))
-        self._trends = LossTrends(len(weights))
+    def __init__(
+        self, policy: Bandit, weights: Mapping[str, float], seed: int, per_step: int
+    ) -> None:
+        super().__init__(policy, weights, seed, per_step)
+        self._scores = np.zeros(len(self.names))
+        self._recent_picks = np.zeros(len(self.names))
+        self._trends = LossTrends(len(self.names))
 
     def probabilities(self, step: int) -> np.ndarray:
         return self.policy.mix(self.values, self._scores)
 
     def observe(self, start: int, indices: np.ndarray, losses: np.ndarray) -> None:
-        for step, (index, loss) in enumerate(zip(indices, losses, strict=True), start + 1):
+        picks = zip(indices, losses, strict=True)
+        for done, (index, loss) in enumerate(picks, start * self.per_step + 1):
             self._recent_picks[index] += 1
             if np.isfinite(loss):
                 self._trends.add(index, float(loss))
-            if step % self.policy.update_every == 0:
-                self._update(step)
+            if done % (self.policy.update_every * self.per_step) == 0:
+                self._update(done // self.per_step)
+
+    def horizon(self, step: int) -> int:
+        return self.policy.same_until(step)
 
     def _update(self, step: int) -> None:
         progress = self.policy.reward == "progress"
         rewards = self._trends.relative_fall() if progress else self._trends.relative_level()
         if rewards.max() > 0:
             rewards /= rewards.max()
-        expected_picks = self.probabilities(step) * self.policy.update_every
+        expected_picks = self.probabilities(step) * self.policy.update_every * self.per_step
         # The added pick bounds the weight of an entry that was seldom seen, as in Exp3-IX.
         gains = np.minimum(rewards * self._recent_picks / (expected_picks + 1), 1.0)
         self._scores = _SCORE_MEMORY * self._scores + (1 - _SCORE_MEMORY) * gains
@@ -92,15 +100,15 @@ class _Learner(Sampler):
         self._recent_picks = np.delete(self._recent_picks, index)
         self._trends.table = np.delete(self._trends.table, index, axis=0)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> SamplerState:
         return {
             "scores": self._scores.tolist(),
             "recent_picks": self._recent_picks.tolist(),
             "trends": self._trends.table.tolist(),
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        if state:  # Empty when the run so far used another policy.
+    def restore(self, state: SamplerState) -> None:
+        if "scores" in state:  # They are missing when the run so far used another policy.
             self._scores = np.array(state["scores"])
             self._recent_picks = np.array(state["recent_picks"])
             self._trends.table = np.array(state["trends"])

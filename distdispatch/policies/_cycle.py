@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from distdispatch.policies import draws
-from distdispatch.policies.base import Policy, Sampler
+from distdispatch.policies.base import BuiltInPolicy, Policy, Sampler
 
 _LONGEST_ROUND = 2**62
 _LONGEST_SORTED_ROUND = 2**16
@@ -17,6 +17,9 @@ def cycle(*, shuffle: bool = False) -> Policy:
     """Whole-number weights are counts: `{"critic": 5, "generator": 1}` gives five, then one.
 
     `shuffle=True` permutes each round anew.
+
+    Raises:
+        ValueError: Where the policy is used, if a weight is not a whole number.
     """
     if not isinstance(shuffle, bool):
         raise TypeError(f"shuffle must be True or False; got {shuffle!r}.")
@@ -24,16 +27,13 @@ def cycle(*, shuffle: bool = False) -> Policy:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cycle(Policy):
+class Cycle(BuiltInPolicy):
     shuffle: bool
 
     def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
         return weights
 
-    def _same_until(self, step: int) -> None:
-        return None
-
-    def _sampler(self, weights: Mapping[str, float], seed: int) -> Sampler:
+    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
         for name, weight in weights.items():
             if not weight.is_integer():
                 raise ValueError(
@@ -41,14 +41,15 @@ class Cycle(Policy):
                     "Use whole numbers, or the weighted() policy."
                 )
         if sum(map(int, weights.values())) > _LONGEST_ROUND:
-            raise ValueError("The weights add up to more than 2**62 steps a round. Use less.")
-        return _Rounds(self, weights, seed)
+            raise ValueError("The weights add up to more than 2**62 picks a round. Use less.")
+        return _Rounds(self, weights, seed, per_step)
 
 
 class _Rounds(Sampler):
     policy: Cycle
 
-    def picks(self, start: int, count: int) -> np.ndarray:
+    def picks(self, start: int, steps: int) -> np.ndarray:
+        start, count = start * self.per_step, steps * self.per_step
         ends = np.cumsum(self.values.astype(np.int64))
         length = int(ends[-1])
         turns, places = np.divmod(start + np.arange(count, dtype=np.int64), length)

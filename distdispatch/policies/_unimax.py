@@ -5,19 +5,22 @@ import dataclasses
 import numpy as np
 
 from distdispatch.checks import positive_number
-from distdispatch.policies.base import Policy
+from distdispatch.policies.base import BuiltInPolicy, Policy
 
 
 def unimax(*, budget: float, max_epochs: float) -> Policy:
     """Weights are dataset sizes, and `budget` is the run's length in the same unit.
 
     From the smallest up, each entry takes min(budget left / entries left, max_epochs * size).
+
+    Raises:
+        ValueError: `budget` or `max_epochs` is not above 0.
     """
     return Unimax(positive_number("budget", budget), positive_number("max_epochs", max_epochs))
 
 
 @dataclasses.dataclass(frozen=True)
-class Unimax(Policy):
+class Unimax(BuiltInPolicy):
     budget: float
     max_epochs: float
 
@@ -29,6 +32,3 @@ class Unimax(Policy):
         # Once one entry can take its even share, every larger entry takes the same.
         level = even_shares[even_shares <= limits][:1].tolist() or [np.inf]
         return np.asarray(np.minimum(self.max_epochs * weights, level[0]))
-
-    def _same_until(self, step: int) -> None:
-        return None

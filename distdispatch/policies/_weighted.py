@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from distdispatch.checks import positive_number
-from distdispatch.policies.base import Policy, powers
+from distdispatch.policies.base import BuiltInPolicy, Policy, powers
 
 
 def weighted(
@@ -15,6 +15,13 @@ def weighted(
     """p ∝ min(weight, cap) ** (1 / temperature).
 
     `temperature` may be a function of the step. `math.inf` gives every entry the same chance.
+
+    >>> import distdispatch as dd
+    >>> dd.probabilities({"en": 900, "sw": 100}, policy=dd.policies.weighted(cap=300))
+    {'en': 0.75, 'sw': 0.25}
+
+    Raises:
+        ValueError: `temperature` or `cap` is not above 0.
     """
     if not callable(temperature):
         temperature = positive_number("temperature", temperature, inf=True)
@@ -22,7 +29,7 @@ def weighted(
 
 
 @dataclasses.dataclass(frozen=True)
-class Weighted(Policy):
+class Weighted(BuiltInPolicy):
     temperature: float | Callable[[int], float]
     cap: float | None
 
@@ -32,5 +39,5 @@ class Weighted(Policy):
             temperature = positive_number(f"temperature({step})", temperature(step), inf=True)
         return powers(np.minimum(weights, self.cap or np.inf), 1 / temperature)
 
-    def _same_until(self, step: int) -> int | None:
+    def same_until(self, step: int) -> int | None:
         return step + 1 if callable(self.temperature) else None

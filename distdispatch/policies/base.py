@@ -8,6 +8,8 @@ import numpy as np
 
 from distdispatch.policies import draws
 
+SamplerState = dict[str, Any]  # JSON, in a shape that only its sampler knows.
+
 _SUMMED_STEPS = 1000
 
 
@@ -22,20 +24,54 @@ class Policy(abc.ABC):
         order. The result need not sum to 1.
         """
 
-    def _same_until(self, step: int) -> int | None:
+
+class BuiltInPolicy(Policy):
+    """A policy that can say more about itself than its probabilities.
+
+    These methods are kept off `Policy`, where they could clash with the names in users' subclasses.
+    """
+
+    def same_until(self, step: int) -> int | None:
         """The first later step whose probabilities may differ; None if there is none."""
-        return step + 1
+        return None
 
-    def _sampler(self, weights: Mapping[str, float], seed: int) -> "Sampler":
-        return Sampler(self, weights, seed)
+    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> "Sampler":
+        return Sampler(self, weights, seed, per_step)
 
-    def _description(self) -> str:
-        """Text that is equal in two processes when their policies are."""
-        settings = ", ".join(f"{key}={_stable(value)}" for key, value in vars(self).items())
-        return f"{type(self).__name__}({settings})"
+    def description(self) -> str:
+        return _settings_text(self)
 
 
-def _stable(value: Any) -> str:
+def checked_policy(name: str, policy: object) -> Policy:
+    """Returns `policy`, or raises unless it is one."""
+    if not isinstance(policy, Policy):
+        raise TypeError(
+            f"{name} must be made by a call such as dd.policies.cycle(), or be an instance "
+            f"of a dd.policies.Policy subclass; got {policy!r}."
+        )
+    return policy
+
+
+def sampler_for(
+    policy: Policy, weights: Mapping[str, float], seed: int, per_step: int
+) -> "Sampler":
+    """Binds a policy to every entry's weight, a seed and the number of picks in a step."""
+    if isinstance(policy, BuiltInPolicy):
+        return policy.sampler(weights, seed, per_step)
+    return Sampler(policy, weights, seed, per_step)
+
+
+def describe(policy: Policy) -> str:
+    """Returns text that is equal in two processes when their policies are."""
+    return policy.description() if isinstance(policy, BuiltInPolicy) else _settings_text(policy)
+
+
+def _settings_text(policy: Policy) -> str:
+    settings = ", ".join(f"{key}={_stable(value)}" for key, value in vars(policy).items())
+    return f"{type(policy).__name__}({settings})"
+
+
+def _stable(value: object) -> str:
     if isinstance(value, (list, tuple, np.ndarray)):
         return f"[{', '.join(map(_stable, np.asarray(value, object).ravel().tolist()))}]"
     if value is None or isinstance(value, (str, int, float)):
@@ -53,21 +89,28 @@ def powers(weights: np.ndarray, exponent: float) -> np.ndarray:
 
 
 class Sampler:
-    """A policy at work on the entries that can be picked. Indices count those entries only."""
+    """A policy at work on `names`, the entries that it can pick. Indices count those only.
+
+    Starts and stops count steps, and a step has `per_step` picks.
+    """
 
     needs_losses = False
 
-    def __init__(self, policy: Policy, weights: Mapping[str, float], seed: int) -> None:
+    def __init__(
+        self, policy: Policy, weights: Mapping[str, float], seed: int, per_step: int
+    ) -> None:
         self.policy = policy
         self.seed = seed
-        self.values = np.array(list(weights.values()), np.float64)
+        self.per_step = per_step
+        self.names = [name for name, weight in weights.items() if weight]
+        self.values = np.array([weights[name] for name in self.names], np.float64)
 
-    def picks(self, start: int, count: int) -> np.ndarray:
-        numbers = draws.uniforms(self.seed, start, count)
-        picks = np.empty(count, np.int32)
-        for first, stop in self._stretches(start, start + count, shortest=1):
+    def picks(self, start: int, steps: int) -> np.ndarray:
+        numbers = draws.uniforms(self.seed, start * self.per_step, steps * self.per_step)
+        picks = np.empty(len(numbers), np.int32)
+        for first, stop in self._stretches(start, start + steps, shortest=1):
             chances = self.probabilities(first)
-            part = slice(first - start, stop - start)
+            part = slice((first - start) * self.per_step, (stop - start) * self.per_step)
             found = np.searchsorted(np.cumsum(chances), numbers[part], side="right")
             # Rounding can leave the cumulative sum just short of 1.
             picks[part] = np.minimum(found, np.flatnonzero(chances)[-1])
@@ -89,25 +132,30 @@ class Sampler:
         return np.asarray(chances / total)
 
     def expected_counts(self, start: int, stop: int) -> np.ndarray:
-        """Sums the probabilities over steps; by the midpoint rule where they change very often."""
+        """Sums the probabilities over picks; by the midpoint rule where they change very often."""
         counts = np.zeros(len(self.values))
         for first, end in self._stretches(start, stop, shortest=(stop - start) // _SUMMED_STEPS):
             counts += (end - first) * self.probabilities((first + end) // 2)
-        return counts
+        return counts * self.per_step
 
     def same_until(self, step: int) -> int | None:
-        return self.policy._same_until(step)
+        return self.policy.same_until(step) if isinstance(self.policy, BuiltInPolicy) else step + 1
+
+    def horizon(self, step: int) -> int | None:
+        """The first later step whose picks may depend on losses that are still to come."""
+        return None
 
     def drop(self, index: int) -> None:
+        del self.names[index]
         self.values = np.delete(self.values, index)
 
     def observe(self, start: int, indices: np.ndarray, losses: np.ndarray) -> None:
         """Takes the losses of consecutive steps. Only a policy that learns uses them."""
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> SamplerState:
         return {}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: SamplerState) -> None:
         """Takes back what `state` returned."""
 
     def _stretches(self, start: int, stop: int, shortest: int) -> Iterator[tuple[int, int]]:

@@ -17,7 +17,7 @@ def raw_bits(seed: int, start: int, count: int, stream: int = 0) -> np.ndarray:
 
 
 def uniforms(seed: int, start: int, count: int) -> np.ndarray:
-    """Returns one float64 in [0, 1) for each step from `start`."""
+    """Returns one float64 in [0, 1) for each pick from `start`."""
     return (raw_bits(seed, start, count) >> np.uint64(11)) * 2.0**-53
 
 

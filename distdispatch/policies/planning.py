@@ -1,7 +1,6 @@
 """What a run will pick, without running it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from distdispatch.checks import whole_number
 from distdispatch.policies.base import Policy
@@ -9,23 +8,41 @@ from distdispatch.policies.picker import Picker
 
 
 def plan(
-    weights: Mapping[str, Any],
+    weights: Mapping[str, object],
     steps: int,
     *,
     policy: Policy | None = None,
     seed: int = 0,
     start: int = 0,
+    picks_per_step: int = 1,
 ) -> list[str]:
-    """Returns the names that a Dispatcher or Trainer picks in `steps` steps from `start`."""
-    picker = Picker(weights, policy, seed)
+    """Returns the names that a Dispatcher or Trainer picks in `steps` steps from `start`.
+
+    The list is flat: each step has `picks_per_step` names in it.
+
+    >>> import distdispatch as dd
+    >>> dd.plan({"critic": 2, "generator": 1}, 2, policy=dd.policies.cycle(), picks_per_step=2)
+    ['critic', 'critic', 'generator', 'critic']
+
+    Raises:
+        ValueError: The weights do not suit the policy, or the policy needs training losses.
+    """
+    picker = Picker(weights, policy, seed, picks_per_step=picks_per_step)
     picks = picker.picks(whole_number("start", start), whole_number("steps", steps))
     return [picker.names[index] for index in picks.tolist()]
 
 
 def probabilities(
-    weights: Mapping[str, Any], *, policy: Policy | None = None, step: int = 0
+    weights: Mapping[str, object], *, policy: Policy | None = None, step: int = 0
 ) -> dict[str, float]:
-    """Returns each entry's chance at `step`. For a cycle, it is the entry's share of a round."""
+    """Returns each entry's chance at `step`. For a cycle, it is the entry's share of a round.
+
+    >>> probabilities({"en": 3, "ru": 1})
+    {'en': 0.75, 'ru': 0.25}
+
+    Raises:
+        ValueError: The weights do not suit the policy, or the policy needs training losses.
+    """
     picker = Picker(weights, policy, seed=0)
     chances = picker.probabilities(whole_number("step", step))
     return dict(zip(picker.names, chances.tolist(), strict=True))
