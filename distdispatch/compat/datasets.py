@@ -1,10 +1,20 @@
 """The inside of tf.data's datasets and iterators."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+
+def length_of(dataset: tf.data.Dataset) -> float | None:
+    """A dataset's elements: an int, `math.inf`, or None if only reading can tell."""
+    with tf.device("CPU:0"):
+        size = int(dataset.cardinality())
+    if size == tf.data.INFINITE_CARDINALITY:
+        return math.inf
+    return None if size == tf.data.UNKNOWN_CARDINALITY else size
 
 
 def flat_reader(iterator: Any) -> Callable[[], Sequence[tf.Tensor]]:

@@ -1,22 +1,33 @@
 """Batches as nests of tensors, and how one is cut along axis 0."""
 
-from typing import Any
+import contextlib
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
+# Nests of tuples, lists and dicts, whose structure only the user's code knows.
+Batch: TypeAlias = Any  # Its leaves are tensors, or None.
+Specs: TypeAlias = Any  # Its leaves are `tf.TypeSpec`s, or None.
+
 
 class LocalBatches(tuple[Any, ...]):
     """A batch for each replica in this process, in place of a global batch."""
+
+
+def on_host() -> contextlib.AbstractContextManager[None]:
+    """A scope for work on data. Without one, TensorFlow would put that work on GPU:0."""
+    return tf.device("CPU:0")
 
 
 def as_tensors(batch: Any, subject: str) -> Any:
     """Returns `batch` with tensors as leaves, having checked that they have equally many rows."""
     leaves = tf.nest.flatten(batch)
     if not all(isinstance(leaf, TENSORS) for leaf in leaves):
-        leaves = [_as_tensor(leaf, subject) for leaf in leaves]
+        with on_host():
+            leaves = [_as_tensor(leaf, subject) for leaf in leaves]
         batch = tf.nest.pack_sequence_as(batch, leaves)
     check_rows(leaves, subject)
     return batch

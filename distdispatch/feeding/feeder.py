@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import logging
+import math
 import threading
 import time
 import types
@@ -185,10 +186,20 @@ def has_order(source: Any) -> bool:
     return not isinstance(source, Feeder) or _is_iterable(source._source)
 
 
-def is_endless(source: Any) -> bool:
-    """Whether `source` is known to go on for ever."""
-    inner = source._source if isinstance(source, Feeder) else source
-    return isinstance(inner, Slices) and inner.is_endless
+def length_of(source: Any) -> float | None:
+    """How much one loop over `source` yields: an int, `math.inf`, or None if it does not say."""
+    if isinstance(source, Slices):
+        return source.length
+    if not isinstance(source, Feeder):
+        try:
+            return len(source)
+        except TypeError:
+            return None
+    items = length_of(source._source) if has_order(source) else None
+    if items is None or items == math.inf:
+        return items
+    rounded = math.floor if source._drop_remainder else math.ceil
+    return rounded(items / (source._batch_size or 1))
 
 
 def read_from(source: Any, start: int) -> Iterator[Any]:

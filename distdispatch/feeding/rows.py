@@ -1,5 +1,6 @@
 """The rows of arrays, in an order that is a function of the seed and the position."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -58,9 +59,8 @@ class Slices:
     def __init__(self, arrays: Any, rows: int, epochs: int | None, seed: int | None) -> None:
         self._arrays = arrays
         self._rows = rows
-        self._end = None if epochs is None else rows * epochs
+        self.length = math.inf if epochs is None else rows * epochs
         self._seed = seed
-        self.is_endless = epochs is None
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.take, self.indices(0, None))
@@ -85,7 +85,7 @@ class Slices:
 
     def _orders(self, start: int) -> Iterator[np.ndarray]:
         epoch, skipped = divmod(start, self._rows)
-        while self._end is None or epoch * self._rows < self._end:
+        while epoch * self._rows < self.length:
             if self._seed is None:
                 yield np.arange(skipped, self._rows)
             else:

@@ -3,34 +3,37 @@
 import contextlib
 import io
 import logging
+import math
 from typing import Any, TypeGuard
 
 import tensorflow as tf
 
 from distdispatch.compat import datasets as data_compat
 from distdispatch.devices import batches
+from distdispatch.devices.batches import Batch
 from distdispatch.devices.randomness import is_stateful_random
-from distdispatch.engines.tracing import specs_of
 from distdispatch.training.data.positions import UNSAVABLE, SavableIterator
-from distdispatch.training.data.stream import SKIPS, State, Stream
+from distdispatch.training.data.stream import SKIPS, IsCancelled, SourceStream, State, Stream
 
 _logger = logging.getLogger("distdispatch")
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _IS_RANDOM = "has a random or unordered stage that a resume will not repeat"
 
 
-class DatasetStream(Stream):
+class DatasetStream(SourceStream):
     """A `tf.data.Dataset`. Its iterator starts threads, so it is made at the first batch."""
 
     def __init__(
         self, label: str, repeats: bool, dataset: tf.data.Dataset, replicas: int, is_savable: bool
     ) -> None:
-        super().__init__(label, repeats)
+        ops, _ = data_compat.dataset_traits(dataset)
+        super().__init__(label, repeats, may_block=bool(ops & _PYTHON_OPS))
+        self._length = data_compat.length_of(dataset)
+        self._has_read = False
         self._original = dataset
         self._iterator: Any = None
         self._is_savable = is_savable
         self._savable: SavableIterator | None = None
-        self._peeked: Any = None
-        self._before_peek: tuple[State, bytes | None] = ({}, None)
         specs = tf.nest.flatten(dataset.element_spec)
         if all(isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None for spec in specs):
             batches.check_rows(specs, self._subject)
@@ -42,39 +45,38 @@ class DatasetStream(Stream):
             )
             self._sizes_vary = not even and len(specs) > 1
 
+    @property
+    def length(self) -> float | None:
+        return self._length
+
     def open(self) -> Any:
         """Returns the iterator, which it makes the first time."""
         if self._iterator is None:
-            ends = self._original.cardinality() != tf.data.INFINITE_CARDINALITY
-            dataset = self._original.repeat() if self.repeats and ends else self._original
-            self._savable = SavableIterator(dataset) if self._is_savable else None
-            self._iterator = self._savable.iterator if self._savable else iter(dataset)
-            self._read = data_compat.flat_reader(self._iterator)
+            with batches.on_host():
+                ends = self._length != math.inf
+                dataset = self._original.repeat() if self.repeats and ends else self._original
+                self._savable = SavableIterator(dataset) if self._is_savable else None
+                self._iterator = self._savable.iterator if self._savable else iter(dataset)
+            self._read_flat = data_compat.flat_reader(self._iterator)
         return self._iterator
 
     def remaining(self) -> float | None:
-        size = int(self._original.cardinality())
-        if size == 0:
+        if self._length == 0:
             raise self._empty()
-        if self.repeats or size == tf.data.INFINITE_CARDINALITY:
-            return float("inf")
-        return None if size < 0 else size - self.taken
+        if self.repeats:
+            return math.inf
+        return None if self._length is None else self._length - self.taken
 
-    def next_flat(self) -> Any:
+    def next_flat(self, cancelled: IsCancelled | None = None) -> list[tf.Tensor] | None:
         """Like `next`, as a flat list. Only for a stream with a signature."""
-        if self._iterator is None:
-            self.open()
-        try:
-            tensors = self._read()
-        except tf.errors.OutOfRangeError:
-            return self.ended()
-        if self._sizes_vary:
-            batches.check_rows(tensors, self._subject)
-        self.taken += 1
-        return tensors
+        return self._take(cancelled)
 
     def next_in_graph(self) -> Any:
-        """Adds a read to the graph being traced. The caller opens the stream and counts."""
+        """Adds a read to the graph being traced.
+
+        The caller opens the stream, adds its reads to `taken`, and does not run the graph while
+        `has_waiting`.
+        """
 
         def with_spec(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
             """Hides a static batch size that the signature leaves open."""
@@ -84,29 +86,38 @@ class DatasetStream(Stream):
 
         return tf.nest.map_structure(with_spec, self._iterator.get_next(), self.signature)
 
-    def next(self) -> Any:
-        if self._peeked is not None:
-            batch, self._peeked = self._peeked, None
+    def next(self, cancelled: IsCancelled | None = None) -> Batch:
+        batch = self._take(cancelled)
+        if batch is None or self.signature is None:
             return batch
-        batch = next(self.open(), None)
-        if batch is None:
-            return self.ended()
-        self.taken += 1
-        return batches.as_tensors(batch, self._subject)
+        return tf.nest.pack_sequence_as(self.signature, batch)
+
+    def put_back(self, batch: Batch) -> None:
+        super().put_back(batch if self.signature is None else tf.nest.flatten(batch))
 
     def ended(self) -> None:
-        if not self.taken:
+        """Raises if the dataset should not have ended."""
+        if not (self.taken or self._has_read):
             raise self._empty()
         if self.repeats:
             raise self._cannot_restart()
 
-    def peek_signature(self) -> Any:
-        if self.signature is not None:
-            return self.signature
-        if self._peeked is None:
-            self._before_peek = self.save()
-            self._peeked = self.next()
-        return specs_of(self._peeked)
+    def _read(self) -> Batch:
+        """Returns a flat list where there is a signature."""
+        iterator = self.open()
+        try:
+            if self.signature is None:
+                with batches.on_host():
+                    batch = batches.as_tensors(iterator.get_next(), self._subject)
+            else:
+                batch = self._read_flat()
+        except tf.errors.OutOfRangeError:
+            self.ended()
+            return None
+        if self.signature is not None and self._sizes_vary:
+            batches.check_rows(batch, self._subject)
+        self._has_read = True
+        return batch
 
     def shuffles(self) -> list[Any]:
         return data_compat.shuffles_in(self._original)
@@ -118,12 +129,11 @@ class DatasetStream(Stream):
         return SKIPS if ops & {"PyFunc", "EagerPyFunc"} else None
 
     def save(self) -> tuple[State, bytes | None]:
-        if self._peeked is not None:
-            return self._before_peek
         parts: list[bytes] = []
-        if self._savable:
+        if self._savable and not self._waiting:
             try:
-                parts = self._savable.save()
+                with batches.on_host():
+                    parts = self._savable.save()
             except UNSAVABLE:
                 self._savable = None
         state = {"taken": self.taken, "repeats": self.repeats, "parts": list(map(len, parts))}
@@ -131,15 +141,16 @@ class DatasetStream(Stream):
 
     def restore(self, state: State, position: bytes | None) -> None:
         if position is not None and state.get("repeats") == self.repeats:
-            with contextlib.suppress(tf.errors.OpError):
+            self._forget_waiting()
+            with contextlib.suppress(tf.errors.OpError), batches.on_host():
                 self.open()
                 if self._savable:
                     self._savable.restore(list(map(io.BytesIO(position).read, state["parts"])))
-                    self.taken, self._peeked = state["taken"], None
+                    self.taken = state["taken"]
                     return
             _logger.warning("%s has changed, so it is skipped forward by count.", self.label)
-            self._iterator, self.taken, self._peeked = None, 0, None
-        while (self.taken - (self._peeked is not None)) < state["taken"]:
+            self._iterator, self.taken = None, 0
+        while self.taken < state["taken"]:
             if self.next() is None:
                 break
 

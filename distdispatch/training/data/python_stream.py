@@ -1,42 +1,36 @@
 """Batches from Python iterables."""
 
+import collections
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from distdispatch.devices import batches
-from distdispatch.engines.tracing import specs_of
+from distdispatch.devices.batches import Batch
 from distdispatch.feeding import feeder
-from distdispatch.training.data.stream import SKIPS, State, Stream
+from distdispatch.training.data.stream import SKIPS, SourceStream, State
 
 _END = object()
+_EPOCHS_REMEMBERED = 1024
 
 
-class PythonStream(Stream):
+class PythonStream(SourceStream):
     """A Feeder, a `keras.utils.PyDataset` or any other iterable."""
 
     def __init__(self, label: str, repeats: bool, source: Any) -> None:
-        super().__init__(label, repeats)
+        super().__init__(label, repeats, may_block=type(source) not in (list, tuple))
         self._source = source
         self._is_indexed = isinstance(source, keras.utils.PyDataset)
-        self._batches: Iterator[Any] | None = None
-        self._epoch = 0
-        self._offset = 0
+        self._go_to(taken=0, epoch=0, offset=0)
 
-    def next(self) -> Any:
-        batch = self._next_raw()
-        return None if batch is None else batches.as_tensors(batch, self._subject)
-
-    def peek_signature(self) -> Any:
-        batch = self._next_raw()
-        if batch is None:
-            return None
-        self._batches = itertools.chain([batch], self._batches or ())
-        self._offset -= 1
-        self.taken -= 1
-        return specs_of(batches.as_tensors(batch, self._subject))
+    @property
+    def length(self) -> float | None:
+        if self._is_indexed:
+            return math.inf if self._source.num_batches is None else int(self._source.num_batches)
+        return feeder.length_of(self._source)
 
     def caveat(self) -> str | None:
         if not feeder.has_order(self._source):
@@ -47,18 +41,35 @@ class PythonStream(Stream):
         return None if feeder.is_seekable(self._source) else SKIPS
 
     def save(self) -> tuple[State, bytes | None]:
-        return {"taken": self.taken, "epoch": self._epoch, "offset": self._offset}, None
+        # The reading thread may be epochs ahead of the batches that were handed out.
+        for epoch, start in reversed(self._epoch_starts.copy()):
+            if start <= self.taken:
+                return {"taken": self.taken, "epoch": epoch, "offset": self.taken - start}, None
+        return {"taken": self.taken}, None
 
     def restore(self, state: State, position: bytes | None) -> None:
         if "epoch" in state and (self._is_indexed or feeder.is_seekable(self._source)):
+            self._forget_waiting()
             for _ in range(state["epoch"] if self._is_indexed else 0):
                 self._source.on_epoch_begin()
                 self._source.on_epoch_end()
-            self.taken, self._epoch, self._offset = state["taken"], state["epoch"], state["offset"]
-            self._batches = None
+            self._go_to(state["taken"], state["epoch"], state["offset"])
         elif feeder.has_order(self._source):
+            while self.taken < state["taken"] and self._waiting:
+                self.next()
             while self.taken < state["taken"] and self._next_raw() is not None:
-                pass
+                self.taken += 1
+
+    def _go_to(self, taken: int, epoch: int, offset: int) -> None:
+        self._batches: Iterator[Any] | None = None
+        self.taken = self._batches_read = taken
+        self._epoch, self._offset = epoch, offset
+        self._epoch_starts = collections.deque([(epoch, taken - offset)], _EPOCHS_REMEMBERED)
+
+    def _read(self) -> Batch:
+        with batches.on_host():
+            batch = self._next_raw()
+        return None if batch is None else batches.as_tensors(batch, self._subject)
 
     def _next_raw(self) -> Any:
         while True:
@@ -72,9 +83,9 @@ class PythonStream(Stream):
                 raise ValueError(f"{self.label} gave None for a batch.")
             if batch is not _END:
                 self._offset += 1
-                self.taken += 1
+                self._batches_read += 1
                 return batch
-            if not self.taken:
+            if not self._batches_read:
                 raise self._empty()
             if not self.repeats:
                 return None
@@ -83,6 +94,7 @@ class PythonStream(Stream):
             if self._is_indexed:
                 self._source.on_epoch_end()
             self._batches, self._epoch, self._offset = None, self._epoch + 1, 0
+            self._epoch_starts.append((self._epoch, self._batches_read))
 
     def _open(self, start: int) -> Iterator[Any]:
         if not self._is_indexed:

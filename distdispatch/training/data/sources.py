@@ -1,5 +1,6 @@
 """Turns the user's `data` into a stream for each entry."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.compat import datasets as data_compat
+from distdispatch.devices import batches
 from distdispatch.devices.replicas import Replicas
 from distdispatch.feeding import feeder
 from distdispatch.text import listing, suggestion
@@ -40,7 +42,8 @@ def open_streams(
         if not callable(source) or isinstance(source, Iterable):
             return stream_of(source, label, replicas.count)
         worker, workers = replicas.place
-        shard = source(tf.distribute.InputContext(workers, worker, replicas.count))
+        with batches.on_host():
+            shard = source(tf.distribute.InputContext(workers, worker, replicas.count))
         return ShardedStream(stream_of(shard, label, 1), len(replicas.ids))
 
     if not isinstance(data, Mapping):
@@ -83,7 +86,7 @@ def _check(source: Any, label: str, must_end: bool) -> None:
 
 def _is_endless(source: Any) -> bool:
     if isinstance(source, tf.data.Dataset):
-        return bool(source.cardinality() == tf.data.INFINITE_CARDINALITY)
+        return data_compat.length_of(source) == math.inf
     if isinstance(source, keras.utils.PyDataset):
         return source.num_batches is None
-    return feeder.is_endless(source)
+    return feeder.length_of(source) == math.inf

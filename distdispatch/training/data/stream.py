@@ -1,38 +1,74 @@
 """A place in a source of batches: it can be advanced, saved and restored."""
 
 import abc
-from typing import Any
+import collections
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
 
 from distdispatch.devices import batches
-from distdispatch.devices.batches import LocalBatches
+from distdispatch.devices.batches import Batch, LocalBatches, Specs
+from distdispatch.engines.tracing import specs_of
+from distdispatch.training.data.reading import Read, ReadingThread
 
 SKIPS = "is read again from its start on resume, which is exact only if it repeats its batches"
+_POLL_SECONDS = 0.05
 
-State = dict[str, Any]
+State: TypeAlias = dict[str, Any]  # JSON
+IsCancelled: TypeAlias = Callable[[], bool]
+
+
+class Cancelled(Exception):
+    """The caller gave up waiting for a batch. A later `next` hands that batch out."""
 
 
 class Stream(abc.ABC):
-    """Batches as tensors. `label` names the source in messages.
+    """Batches as tensors on the host, for one consumer at a time.
 
     Attributes:
+        label: Names the source in messages.
+        repeats: Whether the source starts again when it ends.
         signature: The specs of every batch, where the source states them.
-        taken: The batches handed out so far.
+        taken: The batches handed out so far, less those that were put back.
     """
 
-    signature: Any = None
+    signature: Specs = None
 
     def __init__(self, label: str, repeats: bool) -> None:
         self.label = label
-        self._subject = f"A batch of {label[0].lower()}{label[1:]}"
         self.repeats = repeats
         self.taken = 0
 
+    @property
     @abc.abstractmethod
-    def next(self) -> Any:
-        """Returns the next batch, or None at the end."""
+    def length(self) -> float | None:
+        """The batches in one pass: an int, `math.inf` if it never ends, or None if unknown."""
+
+    @property
+    @abc.abstractmethod
+    def has_waiting(self) -> bool:
+        """Whether batches are held on the host: requested, peeked at or put back."""
 
     @abc.abstractmethod
-    def peek_signature(self) -> Any:
+    def request(self, count: int = 1) -> None:
+        """Starts reading the next `count` batches, if the source runs Python code."""
+
+    @abc.abstractmethod
+    def next(self, cancelled: IsCancelled | None = None) -> Batch:
+        """Returns the next batch, or None at the end.
+
+        Raises:
+            Cancelled: `cancelled()` turned true while the source's Python code was busy.
+        """
+
+    @abc.abstractmethod
+    def put_back(self, batch: Batch) -> None:
+        """Takes back the batch that was handed out last, flat or not."""
+
+    @abc.abstractmethod
+    def peek_signature(self, cancelled: IsCancelled | None = None) -> Specs:
         """Returns the specs of a batch without taking it, or None at the end."""
 
     @abc.abstractmethod
@@ -41,7 +77,7 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def save(self) -> tuple[State, bytes | None]:
-        """Returns the place, and tf.data's own record of it."""
+        """Returns the place after `taken` batches. Never waits for the source."""
 
     @abc.abstractmethod
     def restore(self, state: State, position: bytes | None) -> None:
@@ -51,9 +87,77 @@ class Stream(abc.ABC):
         """How many batches are sure to come, or None if only reading can tell."""
         return None
 
-    def shuffles(self) -> list[Any]:
+    def shuffles(self) -> list[tf.data.Dataset]:
         """The tf.data shuffles that it reads through."""
         return []
+
+
+class SourceStream(Stream):
+    """Reads one source, and holds the batches that are read but not handed out."""
+
+    def __init__(self, label: str, repeats: bool, may_block: bool) -> None:
+        super().__init__(label, repeats)
+        self._subject = f"A batch of {label[0].lower()}{label[1:]}"
+        self._may_block = may_block
+        self._waiting: collections.deque[Batch | Read[Batch]] = collections.deque()
+        self._thread: ReadingThread | None = None
+
+    @abc.abstractmethod
+    def _read(self) -> Batch:
+        """Returns the source's next batch, or None at its end."""
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def request(self, count: int = 1) -> None:
+        while self._may_block and len(self._waiting) < count:
+            self._thread = self._thread or ReadingThread()
+            self._waiting.append(self._thread.start(self._read))
+
+    def next(self, cancelled: IsCancelled | None = None) -> Batch:
+        return self._take(cancelled)
+
+    def put_back(self, batch: Batch) -> None:
+        self._waiting.appendleft(batch)
+        self.taken -= 1
+
+    def peek_signature(self, cancelled: IsCancelled | None = None) -> Specs:
+        if self.signature is not None:
+            return self.signature
+        batch = self.next(cancelled)
+        if batch is None:
+            return None
+        self.put_back(batch)
+        return specs_of(batch)
+
+    def _take(self, cancelled: IsCancelled | None) -> Batch:
+        if cancelled is not None:
+            self.request()
+        batch = self._first_waiting(cancelled) if self._waiting else self._read()
+        if batch is not None:
+            self.taken += 1
+        return batch
+
+    def _first_waiting(self, cancelled: IsCancelled | None) -> Batch:
+        first = self._waiting[0]
+        if not isinstance(first, Read):
+            return self._waiting.popleft()
+        while not first.done.wait(_POLL_SECONDS):
+            if cancelled is not None and cancelled():
+                raise Cancelled(f"{self.label} has not given its next batch yet.")
+        self._waiting.popleft()
+        return first.result()
+
+    def _finish_reads(self) -> None:
+        """Waits until the reading thread has let go of the source."""
+        for read in self._waiting:
+            if isinstance(read, Read):
+                read.done.wait()
+
+    def _forget_waiting(self) -> None:
+        self._finish_reads()
+        self._waiting.clear()
 
     def _empty(self) -> ValueError:
         return ValueError(f"{self.label} is empty. Give it at least one batch.")
@@ -66,34 +170,74 @@ class Stream(abc.ABC):
 
 
 class ShardedStream(Stream):
-    """This worker's own shard of the data, in batches of one replica's size."""
+    """This worker's own shard of the data. A batch of it holds one batch for each local replica."""
 
     def __init__(self, inner: Stream, local_replicas: int) -> None:
         super().__init__(inner.label, inner.repeats)
         self._inner = inner
         self._local_replicas = local_replicas
-        self._filler: Any = None
+        self._filler: Batch = None
 
-    def next(self) -> Any:
-        parts = [self._inner.next() for _ in range(self._local_replicas)]
-        if parts[0] is None:
+    @property
+    def length(self) -> float | None:
+        length = self._inner.length
+        if length is None or length == math.inf:
+            return length
+        return math.ceil(length / self._local_replicas)
+
+    @property
+    def has_waiting(self) -> bool:
+        return self._inner.has_waiting
+
+    def request(self, count: int = 1) -> None:
+        self._inner.request(count * self._local_replicas)
+
+    def next(self, cancelled: IsCancelled | None = None) -> LocalBatches | None:
+        parts: list[Batch] = []
+        try:
+            while len(parts) < self._local_replicas:
+                if (part := self._inner.next(cancelled)) is None:
+                    break
+                parts.append(part)
+        except BaseException:
+            self._put_back_parts(parts)
+            raise
+        if not parts:
             return None
         self._filler = parts[0]
-        return LocalBatches(self.nothing()[0] if part is None else part for part in parts)
+        self.taken += 1
+        if len(parts) < self._local_replicas:
+            parts += self.nothing()[len(parts) :]
+        return LocalBatches(parts)
+
+    def put_back(self, batch: Batch) -> None:
+        self.taken -= 1
+        # The last batch of a shard may have been filled up with empty parts.
+        real = self._inner.taken - self.taken * self._local_replicas
+        self._put_back_parts(list(batch[:real]))
 
     def nothing(self) -> LocalBatches:
         """Empty batches, with which a worker that has finished keeps the others company."""
-        return LocalBatches([batches.without_rows(self._filler)] * self._local_replicas)
+        with batches.on_host():
+            return LocalBatches([batches.without_rows(self._filler)] * self._local_replicas)
 
-    def peek_signature(self) -> Any:
-        signature = self._inner.peek_signature()
+    def peek_signature(self, cancelled: IsCancelled | None = None) -> LocalBatches | None:
+        signature = self._inner.peek_signature(cancelled)
         return None if signature is None else LocalBatches([signature] * self._local_replicas)
 
     def caveat(self) -> str | None:
         return self._inner.caveat()
+
+    def shuffles(self) -> list[tf.data.Dataset]:
+        return self._inner.shuffles()
 
     def save(self) -> tuple[State, bytes | None]:
         return self._inner.save()
 
     def restore(self, state: State, position: bytes | None) -> None:
         self._inner.restore(state, position)
+        self.taken = math.ceil(self._inner.taken / self._local_replicas)
+
+    def _put_back_parts(self, parts: list[Batch]) -> None:
+        for part in reversed(parts):
+            self._inner.put_back(part)

@@ -1,0 +1,132 @@
+import gc
+import json
+import math
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import distdispatch as dd
+from distdispatch.training.data.dataset_stream import DatasetStream
+from distdispatch.training.data.python_stream import PythonStream
+from distdispatch.training.data.stream import Cancelled, ShardedStream
+
+ROWS = np.arange(3).reshape(3, 1)
+SPEC = tf.TensorSpec([1], tf.int64)
+
+
+class Indexed(keras.utils.PyDataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return ROWS[index]
+
+
+SOURCES = {
+    "list": lambda: list(ROWS),
+    "feeder": lambda: dd.Feeder(dd.slices(ROWS[:, 0], epochs=1), batch_size=1),
+    "indexed": Indexed,
+    "iterable": lambda: dict(enumerate(ROWS)).values(),
+    "dataset": lambda: tf.data.Dataset.from_tensor_slices(ROWS),
+    "generated": lambda: tf.data.Dataset.from_generator(lambda: ROWS, output_signature=SPEC),
+}
+
+
+def stream_of(source, repeats=True):
+    if isinstance(source, tf.data.Dataset):
+        return DatasetStream("The source", repeats, source, 1, True)
+    return PythonStream("The source", repeats, source)
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from(["next", "next", "request", "peek", "back"]), min_size=8))
+def test_a_saved_place_lies_before_every_batch_that_was_not_trained(kind, actions):
+    stream, held = stream_of(SOURCES[kind]()), []
+    for action in actions:
+        if action == "next":
+            held.append(stream.next(lambda: False))
+            assert int(held[-1][0]) == (len(held) - 1) % 3
+        elif action == "request":
+            stream.request()
+        elif action == "peek":
+            stream.peek_signature()
+        elif held:
+            stream.put_back(held.pop())
+            assert stream.has_waiting
+    state, position = stream.save()
+    resumed = stream_of(SOURCES[kind]())
+    resumed.restore(json.loads(json.dumps(state)), position)
+    for one in (stream, resumed):
+        assert one.taken == len(held)
+        assert [int(one.next()[0]) for _ in range(4)] == [(len(held) + i) % 3 for i in range(4)]
+
+
+@pytest.mark.parametrize("kind", ["generator", "dataset", "sharded"])
+def test_a_blocked_read_can_be_given_up_and_loses_nothing(kind):
+    gate = threading.Event()
+
+    def rows():
+        yield ROWS[0]
+        gate.wait(30)
+        yield from ROWS[1:]
+
+    dataset = tf.data.Dataset.from_generator(rows, output_signature=SPEC)
+    stream = stream_of(dataset if kind == "dataset" else rows(), repeats=False)
+    if kind == "sharded":
+        stream, before = ShardedStream(stream, 2), []
+    else:
+        before = [stream.next()]
+    with pytest.raises(Cancelled):
+        stream.next(lambda: True)
+    assert stream.save()[0]["taken"] == stream.taken == len(before)
+    gate.set()
+    while (batch := stream.next()) is not None:
+        before.append(batch)
+    assert np.concatenate(tf.nest.flatten([list(b) for b in before]), None).tolist() == [0, 1, 2]
+
+
+def test_the_error_of_a_requested_read_comes_with_its_batch():
+    stream = stream_of(np.array([1 // n]) for n in (1, 0))
+    stream.request(2)
+    assert int(stream.next()[0]) == 1
+    with pytest.raises(ZeroDivisionError):
+        stream.next()
+
+
+def test_flat_batches_and_filled_shards_can_be_put_back():
+    stream = stream_of(tf.data.Dataset.from_tensor_slices({"y": ROWS, "x": -ROWS}).skip(1))
+    stream.put_back(stream.next_flat())
+    assert {key: int(value[0]) for key, value in stream.next().items()} == {"x": -1, "y": 1}
+    sharded = ShardedStream(stream_of(list(ROWS), repeats=False), 2)
+    for batch in reversed([sharded.next(), sharded.next()]):
+        sharded.put_back(batch)
+    assert sharded.save()[0]["taken"] == 0
+    parts = [part.numpy().tolist() for _ in range(2) for part in sharded.next()]
+    assert parts == [[0], [1], [2], []] and sharded.next() is None
+
+
+def test_lengths():
+    lengths = {kind: stream_of(make()).length for kind, make in SOURCES.items()}
+    assert lengths == {**dict.fromkeys(SOURCES, 3), "generated": None}
+    assert stream_of(SOURCES["dataset"]().repeat()).length == math.inf
+    assert stream_of(dd.Feeder(dd.slices(ROWS), batch_size=2)).length == math.inf
+    assert stream_of(dd.Feeder(list(ROWS), batch_size=2, drop_remainder=True)).length == 1
+    assert stream_of(iter(ROWS)).length is None
+    assert ShardedStream(stream_of(list(ROWS)), 2).length == 2
+
+
+def test_the_reading_thread_ends_with_its_stream():
+    before = set(threading.enumerate())
+    stream = stream_of(iter(ROWS))
+    stream.next(lambda: False)
+    [thread] = set(threading.enumerate()) - before
+    del stream
+    gc.collect()
+    thread.join(10)
+    assert not thread.is_alive()
