@@ -5,11 +5,13 @@ import sys
 
 from absl import flags
 
-from distdispatch.cli import parsing, policy_flags
+from distdispatch.cli import mixes, parsing, policy_flags
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
 from distdispatch.policies.picker import Picker
+from distdispatch.policies.planning import stage_starts
 from distdispatch.text import printable
+from distdispatch.training.step.surgery import COMBINES
 
 USAGE = "distdispatch plan --weights=en=3067,ru=756 [flags]"
 _BAR_WIDTH = 30
@@ -19,6 +21,10 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("weights", None, "NAME=WEIGHT,NAME=WEIGHT,...", flag_values=values)
     flags.DEFINE_integer("steps", 1000, "The length of the run.", 1, 2**62, flag_values=values)
     flags.DEFINE_integer("first", 20, "How many picks to list.", 0, 10**6, flag_values=values)
+    meaning = "The picks in each update."
+    flags.DEFINE_integer("picks_per_step", 1, meaning, 1, 10**6, flag_values=values)
+    meaning = "How a step's gradients are combined."
+    flags.DEFINE_enum("combine", "sum", COMBINES, meaning, flag_values=values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
     policy_flags.define(values)
 
@@ -26,45 +32,59 @@ def define_flags(values: flags.FlagValues) -> None:
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     parsing.refuse_extra(parsing.parse_known(values, arguments), values)
     policy = policy_flags.resolve(values, values.steps)
+    per_step = values.picks_per_step
     try:
-        picker = Picker(_weights(values.weights), policy, values.seed)
+        picker = Picker(_weights(values), policy, values.seed, picks_per_step=per_step)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    chances = dict(zip(picker.names, picker.probabilities(0).tolist(), strict=True))
-    expected = dict(
-        zip(picker.names, picker.expected_counts(0, values.steps).tolist(), strict=True)
-    )
-    picks = [picker.names[index] for index in picker.picks(0, min(values.first, values.steps))]
+    chances = {
+        start: dict(zip(picker.names, picker.probabilities(start).tolist(), strict=True))
+        for start in stage_starts(policy)
+        if start < values.steps
+    }
+    counts = picker.expected_counts(0, values.steps).tolist()
+    expected = dict(zip(picker.names, counts, strict=True))
+    listed_steps = min(-(-values.first // per_step), values.steps)
+    picks = [picker.names[index] for index in picker.picks(0, listed_steps)]
     if values.json:
-        answer = {"probabilities": chances, "expected_picks": expected, "first_picks": picks}
-        print(json.dumps({"steps": values.steps, **answer}))
+        answer = {
+            "steps": values.steps,
+            "probabilities": chances[0],
+            "expected_picks": expected,
+            "first_picks": picks[: values.first],
+        }
+        if per_step > 1:
+            answer |= {"picks_per_step": per_step, "combine": values.combine}
+        print(json.dumps(answer | ({"stages": chances} if len(chances) > 1 else {})))
         return
+    _print_shares({} if values.mixture else picker.weights, chances, expected, values.steps)
+    if per_step > 1:
+        print(f"Each step has {per_step:,} picks, combined by {values.combine}.")
+    steps = (" + ".join(picks[at : at + per_step]) for at in range(0, len(picks), per_step))
+    print(f"First picks: {printable(', '.join(steps))}")
+
+
+def _weights(values: flags.FlagValues) -> dict[str, float]:
+    if values.weights:
+        return mixes.read_weights(values.weights)
+    if values.mixture:
+        return dict.fromkeys(mixes.names_in_mixture(values.mixture), 1.0)
+    raise UsageError(f"--weights is missing. Usage: {USAGE}")
+
+
+def _print_shares(
+    weights: dict[str, float],
+    chances: dict[int, dict[str, float]],
+    expected: dict[str, float],
+    steps: int,
+) -> None:
+    columns = {"entry": list(expected)}
+    if weights:
+        columns["weight"] = [f"{weight:g}" for weight in weights.values()]
+    for start, stage in chances.items():
+        columns[f"at step {start:,}"] = [f"{chance:.2%}" for chance in stage.values()]
+    columns[f"picks in {steps:,}"] = [f"{count:,.1f}" for count in expected.values()]
     block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
     scale = _BAR_WIDTH / max(expected.values())
-    rows = [
-        (
-            name,
-            f"{weight:g}",
-            f"{chances[name]:.2%}",
-            f"{expected[name]:,.1f}",
-            block * round(expected[name] * scale),
-        )
-        for name, weight in picker.weights.items()
-    ]
-    print_table(["entry", "weight", "at step 0", f"picks in {values.steps:,}", ""], rows, [1, 2, 3])
-    print(f"First picks: {printable(', '.join(picks))}")
-
-
-def _weights(text: str | None) -> dict[str, float]:
-    if not text:
-        raise UsageError(f"--weights is missing. Usage: {USAGE}")
-    weights = {}
-    for pair in filter(str.strip, text.split(",")):
-        name, equals, number = (part.strip() for part in pair.rpartition("="))
-        if name in weights:
-            raise UsageError(f"--weights names {name!r} twice.")
-        try:
-            weights[name] = float(number if equals else "")
-        except ValueError:
-            raise UsageError(f"--weights holds {pair!r}. Write NAME=NUMBER.") from None
-    return weights
+    columns[""] = [block * round(count * scale) for count in expected.values()]
+    print_table(list(columns), zip(*columns.values(), strict=True), range(1, len(columns) - 1))

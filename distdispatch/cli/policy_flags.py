@@ -2,17 +2,18 @@
 
 import dataclasses
 import inspect
-from typing import Any
+from collections.abc import Callable
 
 from absl import flags
 
 from distdispatch import policies
+from distdispatch.cli import mixes
 from distdispatch.cli.errors import UsageError
 from distdispatch.text import suggestion
 
-_POLICIES = ("weighted", "annealed", "unimax", "cycle", "bandit")
+_POLICIES = ("weighted", "annealed", "unimax", "cycle", "even", "mixture", "bandit")
 # flag: (policy, its argument, kind, meaning)
-_SETTINGS: dict[str, tuple[str, str, Any, str]] = {
+_SETTINGS: dict[str, tuple[str, str, Callable[..., object], str]] = {
     "temperature": (
         "weighted",
         "temperature",
@@ -37,6 +38,12 @@ _SETTINGS: dict[str, tuple[str, str, Any, str]] = {
         "The most repeats of an entry's data.",
     ),
     "shuffle": ("cycle", "shuffle", flags.DEFINE_bool, "Permute each round."),
+    "mixture": (
+        "mixture",
+        "parts",
+        flags.DEFINE_string,
+        "Shares in place of the weights, as in (c=1,go=3)=1,prose=2. STEP: starts a new stage.",
+    ),
     "reward": ("bandit", "reward", flags.DEFINE_string, "progress or loss."),
     "update_every": (
         "bandit",
@@ -52,7 +59,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("seed", 0, "Decides the picks.", 0, 2**64 - 1, flag_values=values)
     flags.DEFINE_string("policy", None, f"One of {', '.join(_POLICIES)}.", flag_values=values)
     for flag, (policy, _, kind, meaning) in _SETTINGS.items():
-        kind(flag, None, f"For {policy}. {meaning}", flag_values=values)
+        owners = "weighted and mixture" if flag == "temperature" else policy
+        kind(flag, None, f"For {owners}. {meaning}", flag_values=values)
 
 
 def resolve(
@@ -63,16 +71,21 @@ def resolve(
     given = {flag: values[flag].value for flag in _SETTINGS if values[flag].value is not None}
     if values.policy is None and not given:
         return default
-    name = values.policy or type(default).__name__.lower()
+    name = values.policy or ("mixture" if "mixture" in given else type(default).__name__.lower())
     check_name(values)
     for flag in given:
-        if (owner := _SETTINGS[flag][0]) != name:
+        owner = _SETTINGS[flag][0]
+        if owner != name and (flag, name) != ("temperature", "mixture"):
             raise UsageError(
                 f"--{flag} is a setting of --policy={owner}, and the policy is {name}."
             )
-    settings: dict[str, Any] = {"steps": steps} if name == "annealed" and steps else {}
+    if "mixture" in given:
+        return mixes.read_mixture(given["mixture"], given.get("temperature", 1.0))
+    settings: dict[str, object] = {"steps": steps} if name == "annealed" and steps else {}
     if values.policy is None and dataclasses.is_dataclass(default):
-        settings = dict(vars(default))
+        settings = {
+            field.name: getattr(default, field.name) for field in dataclasses.fields(default)
+        }
     settings |= {_SETTINGS[flag][1]: value for flag, value in given.items()}
     make = getattr(policies, name)
     for flag, (owner, argument, *_) in _SETTINGS.items():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from distdispatch.checks import whole_number
+from distdispatch.policies._staged import Staged
 from distdispatch.policies.base import Policy
 from distdispatch.policies.picker import Picker
 
@@ -46,3 +47,8 @@ def probabilities(
     picker = Picker(weights, policy, seed=0)
     chances = picker.probabilities(whole_number("step", step))
     return dict(zip(picker.names, chances.tolist(), strict=True))
+
+
+def stage_starts(policy: Policy) -> tuple[int, ...]:
+    """Returns the first step of each stage. A policy that is not staged has one stage."""
+    return policy.firsts if isinstance(policy, Staged) else (0,)
