@@ -1,0 +1,81 @@
+"""Runs a test's body on null GPUs, in a process of its own and with a time limit."""
+
+import atexit
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+from tests import processes
+from tests.gpu import null_gpus
+from tests.gpu.null_gpus import counted
+
+__all__ = ["counted", "on_null_gpus", "python_on_null_gpus", "run_on_null_gpus"]
+
+_SECONDS = 120
+
+
+def on_null_gpus(count, *, seconds=_SECONDS):
+    """Makes a test run where TensorFlow has not started yet, and will find `count` GPUs.
+
+    The test may take parameters and `tmp_path`, but no fixture that is tied to pytest's process.
+    """
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**arguments):
+            run_on_null_gpus(count, functools.partial(test, **arguments), seconds=seconds)
+
+        return run
+
+    return decorate
+
+
+def run_on_null_gpus(count, function, *, seconds=_SECONDS):
+    """Returns `function()`. An exception, a crash or a hang fails the test, with its stacks."""
+    _require_null_gpus()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "case").write_bytes(pickle.dumps((count, seconds, cloudpickle.dumps(function))))
+        print(folder, file=_server().stdin, flush=True)
+        status = int(_server().stdout.readline())
+        output = (folder / "output").read_text(errors="replace")
+        if not (folder / "result").exists():
+            ending = {0: "raised", 1: f"hung for {seconds} s"}.get(status, f"crashed ({status})")
+            pytest.fail(f"The case {ending} on {count} null GPUs:\n{output}", pytrace=False)
+        print(output, end="")
+        return pickle.loads((folder / "result").read_bytes())
+
+
+def python_on_null_gpus(count, *arguments, **options):
+    """`tests.processes.python` on null GPUs, for what needs a whole program."""
+    _require_null_gpus()
+    options = {**null_gpus.environment(count), **options}
+    return processes.python(*arguments, prefix=processes.loopback_only(), **options)
+
+
+def _require_null_gpus():
+    if reason := null_gpus.why_unavailable():
+        if os.environ.get("CI"):
+            pytest.fail(f"CI must run the GPU cases, but {reason}.")
+        pytest.skip(reason)
+
+
+@functools.cache
+def _server():
+    server = subprocess.Popen(
+        [*processes.loopback_only(), sys.executable, "-m", "tests.gpu.null_gpus.server"],
+        env=processes.environment(**null_gpus.environment(null_gpus.MOST_GPUS)),
+        cwd=processes.ROOT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return server
