@@ -72,7 +72,7 @@ def test_a_temperature_flag_adjusts_a_jobs_mixture():
 
 
 def test_several_picks_are_counted_and_shown_by_step(cli):
-    arguments = "plan --weights=a=2,b=1 --policy=cycle --steps=3 --picks_per_step=2".split()
+    arguments = "plan", "--weights=a=2,b=1", "--policy=cycle", "--steps=3", "--picks_per_step=2"
     found = cli(*arguments, "--json").json
     assert found["first_picks"] == list("aabaab") and found["picks_per_step"] == 2
     assert found["expected_picks"] == pytest.approx({"a": 4, "b": 2})
