@@ -24,3 +24,13 @@ def places(model: keras.Layer) -> Iterator[tuple[keras.Variable, Chain, int]]:
             if id(variable) not in seen:
                 seen.add(id(variable))
                 yield variable, chain, position
+
+
+def lora_scales(model: keras.Layer) -> dict[int, float]:
+    """Returns alpha over rank, by variable id, for the weights of each layer that has LoRA."""
+    return {
+        id(variable): layer.lora_alpha / layer.lora_rank
+        for _, layer in walk(model)
+        if getattr(layer, "lora_enabled", False)
+        for variable in layers_compat.own_weights(layer)
+    }
