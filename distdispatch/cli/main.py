@@ -19,6 +19,7 @@ from distdispatch.text import printable, suggestion
 COMMANDS = {
     "run": "Run a recipe across the devices.",
     "plan": "Show the mix that weights and a policy give.",
+    "show": "Show where runs stand, or plot them.",
     "devices": "Show the devices that a run would use.",
     "inspect": "List the tensors in a weights file.",
     "merge": "Fuse weights files into one.",

@@ -80,7 +80,8 @@ def resolve(
                 f"--{flag} is a setting of --policy={owner}, and the policy is {name}."
             )
     if "mixture" in given:
-        return mixes.read_mixture(given["mixture"], given.get("temperature", 1.0))
+        temperature = 1.0 if values.temperature is None else values.temperature
+        return mixes.read_mixture(values.mixture, temperature)
     settings: dict[str, object] = {"steps": steps} if name == "annealed" and steps else {}
     if values.policy is None and dataclasses.is_dataclass(default):
         settings = {

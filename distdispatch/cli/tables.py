@@ -23,7 +23,7 @@ def print_table(
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         for index, title in enumerate(header):
             table.add_column(
-                title, justify="right" if index in numeric else "left", overflow="fold"
+                Text(title), justify="right" if index in numeric else "left", overflow="fold"
             )
         for row in cells:
             table.add_row(*map(Text, row))

@@ -1,19 +1,42 @@
-"""The record of a run: metrics.jsonl and TensorBoard scalars."""
+"""A run's metrics.jsonl, as docs/runs.md describes it. Nothing here needs TensorFlow."""
 
 import importlib.util
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
-import tensorflow as tf
+from distdispatch.text import for_json
+from distdispatch.training.reporting.report import Best, Metrics, Report
 
-from distdispatch.text import for_json, printable
-from distdispatch.training.reporting.report import Report
+if TYPE_CHECKING:
+    from distdispatch.training.reporting.board import Board
 
+NAME = "metrics.jsonl"
+
+_logger = logging.getLogger("distdispatch")
 _TAIL_BYTES = 1 << 16
+_WHERE_KNOWN = ("evaluation", "best", "epochs", "learning_rates", "gradient_norms", "cosines")
+
+
+class Line(TypedDict):
+    """One loop's line. None stands for NaN and infinity. The first release wrote four keys."""
+
+    step: int
+    steps_per_second: float | None
+    counts: dict[str, int]
+    metrics: Metrics
+    time: NotRequired[float]
+    planned_counts: NotRequired[dict[str, float]]
+    evaluation: NotRequired[Metrics]
+    best: NotRequired[Best]
+    epochs: NotRequired[dict[str, float]]
+    learning_rates: NotRequired[dict[str, float | dict[str, float]]]
+    gradient_norms: NotRequired[dict[str, float | None]]
+    cosines: NotRequired[dict[str, dict[str, float | None]]]
 
 
 class History:
@@ -21,52 +44,64 @@ class History:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._lines = directory / "metrics.jsonl"
-        self._events: Any = None
+        self._lines = directory / NAME
+        self._board: Board | None = None
 
     def rewind(self, step: int) -> None:
         if self._lines.exists():
             os.truncate(self._lines, _end_of_step(self._lines, step))
-        if self._events is None and importlib.util.find_spec("tensorboard"):
-            folder = self._directory / "tensorboard"
-            folder.mkdir(exist_ok=True)
-            name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-            self._events = tf.io.TFRecordWriter(str(folder / name))
-            self._write_event(file_version="brain.Event:2")
-            # TensorBoard hides earlier events from this step on.
-            start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
-            self._write_event(step=step + 1, session_log=start)
+        if self._board is None and importlib.util.find_spec("tensorboard"):
+            from distdispatch.training.reporting import board
+
+            self._board = board.Board(self._directory / "tensorboard", step)
 
     def add(self, report: Report, planned: Mapping[str, float], steps_per_second: float) -> None:
         line = {
             "step": report.step,
+            "time": round(time.time(), 3),
             "steps_per_second": steps_per_second,
             "counts": report.counts,
-            "metrics": for_json(report.metrics),
+            "planned_counts": planned,
+            "metrics": report.metrics,
+            **{key: value for key in _WHERE_KNOWN if (value := getattr(report, key))},
         }
         with self._lines.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
-        if self._events is not None:
-            summary = tf.compat.v1.Summary()
-            summary.value.add(tag="steps_per_second", simple_value=steps_per_second)
-            for tag, value in _scalars(report, planned):
-                summary.value.add(tag=tag, simple_value=value)
-            self._write_event(step=report.step, summary=summary)
-
-    def _write_event(self, **fields: Any) -> None:
-        self._events.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
-        self._events.flush()
+            file.write(json.dumps(for_json(line)) + "\n")
+        if self._board is not None:
+            self._board.add(report, planned, steps_per_second)
 
 
-def _scalars(report: Report, planned: Mapping[str, float]) -> Iterator[tuple[str, float]]:
-    for name, count in report.counts.items():
-        # A slash would start a group, and could make two entries' tags equal.
-        group = printable(name).replace("%", "%25").replace("/", "%2F")
-        yield f"{group}/share/actual", count / report.step
-        yield f"{group}/share/planned", planned[name] / report.step
-        for metric, value in report.metrics.get(name, {}).items():
-            if isinstance(value, (int, float)):
-                yield f"{group}/{printable(metric)}", value
+def read_lines(directory: Path) -> Iterator[Line]:
+    """Yields a run's lines in order, without a last one that a live run has half written."""
+    path, damaged = directory / NAME, []
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if line := _parsed(text):
+                yield line
+            elif text.endswith(b"\n") and text.strip():
+                damaged.append(number)
+    if damaged:
+        _logger.warning(
+            "Left out %d unreadable line(s) of %r, from line %d.",
+            *(len(damaged), str(path), damaged[0]),
+        )
+
+
+def shares(counts: Mapping[str, float]) -> dict[str, float]:
+    """Returns each entry's part of all picks."""
+    total = sum(counts.values()) or 1
+    return {name: count / total for name, count in counts.items()}
+
+
+def _parsed(text: bytes) -> Line | None:
+    kinds = {"step": int, "counts": dict, "metrics": dict}
+    try:
+        line: Line = json.loads(text)
+        return line if all(isinstance(line.get(k), kind) for k, kind in kinds.items()) else None
+    except (ValueError, AttributeError):
+        return None
 
 
 def _end_of_step(path: Path, step: int) -> int:
@@ -76,13 +111,10 @@ def _end_of_step(path: Path, step: int) -> int:
         while True:
             start = file.seek(max(size - window, 0))
             end = size
-            for line in reversed(file.read().splitlines(keepends=True)[1 if start else 0 :]):
-                try:
-                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
-                        return end
-                except (ValueError, KeyError, TypeError):
-                    pass  # Torn by a crash.
-                end -= len(line)
+            for text in reversed(file.read().splitlines(keepends=True)[1 if start else 0 :]):
+                if text.endswith(b"\n") and (line := _parsed(text)) and line["step"] <= step:
+                    return end
+                end -= len(text)
             if not start:
                 return 0
             window *= 4
