@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distdispatch.policies import Policy
+from distdispatch.training.step.surgery import Combine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Job:
         callbacks: The Trainer's callbacks.
         on_finish: Called at the end with the run directory, or None where there is none to write
             to. What it returns, `{name: {metric: value}}`, is added to the evaluation.
+        picks_per_step: The Trainer's `picks_per_step`.
+        combine_gradients: The Trainer's `combine`.
     """
 
     registry: Mapping[str, Any]
@@ -34,9 +37,13 @@ class Job:
     combine: str = "concat"
     callbacks: Sequence[Callable[[Any], Any]] = ()
     on_finish: Callable[[Path | None], Mapping[str, Mapping[str, Any]] | None] | None = None
+    picks_per_step: int = 1
+    combine_gradients: Combine = "sum"
 
     def __post_init__(self) -> None:
         for_training = {"eval_data": self.eval_data, "callbacks": self.callbacks or None}
+        for_training["picks_per_step"] = None if self.picks_per_step == 1 else True
+        for_training["combine_gradients"] = None if self.combine_gradients == "sum" else True
         unused = {"on_result": self.on_result} if self.train else for_training
         for field, value in unused.items():
             if value is not None:

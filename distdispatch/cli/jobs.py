@@ -63,6 +63,7 @@ def run(
     if job.train:
         for name in ("steps_per_loop", "when_exhausted", "checkpoint_every", "keep"):
             settings[name] = values[name].value
+        settings |= {"picks_per_step": job.picks_per_step, "combine": job.combine_gradients}
         runner = Trainer(job.registry, job.data, directory=values.run_dir or None, **settings)
         record_flags()  # Only now is the directory known to be this run's.
         metrics = runner.train(values.steps, callbacks=job.callbacks, progress=True).metrics

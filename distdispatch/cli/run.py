@@ -8,6 +8,7 @@ from absl import flags
 
 from distdispatch.cli import (
     flagfiles,
+    job_flags,
     parsing,
     policy_flags,
     recipe_lookup,
@@ -54,6 +55,7 @@ def define_flags(values: flags.FlagValues) -> None:
     count("keep", 3, "How many checkpoints to keep.")
     choice("when_exhausted", WHEN_EXHAUSTED, "What to do when a source ends.")
     policy_flags.define(values)
+    job_flags.define(values)
     count("local_workers", None, "Start a cluster of this many processes on this machine.")
     switch("slurm", "Join a cluster from Slurm's environment. TF_CONFIG needs no flag.")
     meaning = "The seconds to wait for another worker."
@@ -63,11 +65,13 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
+    yielding = _set_aside(values, job_flags.NAMES)
     rest = parsing.parse_known(values, arguments)
     if named := _take_recipe(rest):
         values["recipe"].value = named
     recipe = recipe_lookup.find(values.recipe)
     if recipe.is_built_in:
+        rest = _parse_unclaimed(values, yielding, rest, claimed=())
         parsing.refuse_extra(rest, values)
     policy_flags.check_name(values)
     devices = startup.parse_devices(values.devices)
@@ -91,11 +95,15 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         keras.utils.set_random_seed(values.seed % 2**32)
         known = set(flags.FLAGS)
         function = recipe.load()
-        own_flags = _parse_own_flags(values, [f for f in flags.FLAGS if f not in known], rest)
+        own = [name for name in flags.FLAGS if name not in known]
+        if not recipe.is_built_in:
+            rest = _parse_unclaimed(values, yielding, rest, claimed=own)
+        own_flags = _parse_own_flags(values, own, rest)
         with strategy.scope():
             job = function()
         if not isinstance(job, Job):
             raise TypeError(f"The recipe {values.recipe} returned {job!r}. Return a dd.Job.")
+        job = job_flags.applied(job, values)
         if values.steps is None:
             values["steps"].value = (
                 _TRAINING_STEPS if job.steps is None and job.train else job.steps
@@ -107,6 +115,24 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         outcome = jobs.run(job, strategy, policy, values, flagfiles.to_text(recorded) + own_flags)
     if jobs.is_chief(strategy):
         print(json.dumps(outcome.for_json())) if values.json else summary.show(outcome)
+
+
+def _set_aside(values: flags.FlagValues, names: Sequence[str]) -> flags.FlagValues:
+    aside = flags.FlagValues()
+    for name in names:
+        aside[name] = values[name]
+        delattr(values, name)
+    return aside
+
+
+def _parse_unclaimed(
+    values: flags.FlagValues, aside: flags.FlagValues, rest: list[str], claimed: Sequence[str]
+) -> list[str]:
+    """Takes back and sets the flags that were set aside, except those that the recipe defines."""
+    aside.remove_flag_values([name for name in claimed if name in aside])
+    rest = parsing.parse_known(aside, rest)
+    values.append_flag_values(aside)
+    return rest
 
 
 def _take_recipe(rest: list[str]) -> str | None:

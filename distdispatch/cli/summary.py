@@ -33,13 +33,13 @@ def show(outcome: Outcome) -> None:
     print(f"{outcome.step:,} steps on {', '.join(outcome.devices)} ({outcome.engine} engine)")
     sections = {"last loop": outcome.metrics, "evaluation": outcome.evaluation}
     sections = {title: section for title, section in sections.items() if section}
-    steps = max(outcome.step, 1)
+    picks = max(sum(outcome.counts.values()), 1)
     rows = [
         [
             name,
             f"{outcome.counts.get(name, 0):,}",
-            f"{outcome.planned_counts.get(name, 0) / steps:.1%}",
-            f"{outcome.counts.get(name, 0) / steps:.1%}",
+            f"{outcome.planned_counts.get(name, 0) / picks:.1%}",
+            f"{outcome.counts.get(name, 0) / picks:.1%}",
             *(_in_words(section.get(name, {})) for section in sections.values()),
         ]
         # A recipe that ranks its entries decides the order of the rows.

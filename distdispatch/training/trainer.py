@@ -26,6 +26,7 @@ from distdispatch.training.run_state import RunState
 from distdispatch.training.saving.checkpoints import Checkpoints
 from distdispatch.training.saving.directory import RunDirectory
 from distdispatch.training.saving.variables import Inventory
+from distdispatch.training.step.surgery import Combine, checked_combine
 from distdispatch.training.step.tasks import as_task
 from distdispatch.training.stepper import StepOptions, Stepper
 
@@ -49,6 +50,9 @@ class Trainer:
         directory: Where to save the run. The newest checkpoint in it is restored at once.
         checkpoint_every: The steps between two checkpoints.
         keep: How many checkpoints to keep.
+        picks_per_step: How many picks, each with a batch of its own, make one update.
+        combine: How their gradients are joined: "sum", "mean", "pcgrad", "upgrad", or a NumPy
+            function from their Gram matrix to one weight per pick.
     """
 
     def __init__(
@@ -66,6 +70,8 @@ class Trainer:
         directory: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 1000,
         keep: int = 3,
+        picks_per_step: int = 1,
+        combine: Combine = "sum",
     ) -> None:
         one_of("engine", engine, ENGINES)
         keep = whole_number("keep", keep, least=1)
@@ -73,13 +79,17 @@ class Trainer:
         self._periods = [whole_number("steps_per_loop", steps_per_loop, least=1)]
         self._checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
         registry = as_registry(registry)
-        self._picker = Picker(registry, policy, seed, has_losses=True)
+        combine = checked_combine(combine)
+        self._picker = Picker(
+            registry, policy, seed, has_losses=True, picks_per_step=picks_per_step
+        )
         self._state = RunState(self._picker)
         self._tasks = [as_task(name, target) for name, target in registry.items()]
         variables = (variable for task in self._tasks for variable in task.variables)
         self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
         self._exchange = Exchange(self._replicas)
         settings = {"steps_per_loop": steps_per_loop, "when_exhausted": when_exhausted}
+        settings["combine"] = combine if isinstance(combine, str) else "a function"
         settings["checkpoint_every"] = None if directory is None else checkpoint_every
         self._exchange.require_same(
             {**self._picker.description(), **settings}, "Start them all with the same settings."
@@ -92,7 +102,14 @@ class Trainer:
             required=[self._picker.names[index] for index in self._picker.active],
             is_saved=directory is not None,
         )
-        options = StepOptions(engine, jit_compile, when_exhausted, is_saved=directory is not None)
+        options = StepOptions(
+            engine,
+            jit_compile,
+            when_exhausted,
+            is_saved=directory is not None,
+            picks_per_step=self._picker.picks_per_step,
+            combine=combine,
+        )
         self._stepper = Stepper(
             self._tasks, self._streams, self._picker, self._state, self._exchange, options
         )

@@ -111,7 +111,8 @@ class Checkpoints:
                 f"{self._directory.path} holds another run: {difference}. Choose another "
                 "directory; dd.load_into can take weights from this one."
             )
-        if changed := [key for key in ("weights", "policy") if manifest[key] != now[key]]:
+        settings = ("weights", "policy", "picks_per_step")
+        if changed := [key for key in settings if manifest.get(key) != now.get(key)]:
             _logger.warning("The run goes on with other %s than it had.", " and ".join(changed))
 
     def _restore_streams(self, saved: Saved) -> None:
