@@ -4,6 +4,16 @@ from collections.abc import Mapping
 
 import keras
 
+_TRACKING = (
+    "_layers",
+    "_trainable_variables",
+    "_non_trainable_variables",
+    "_functional",
+    "_operations",
+    "_nodes",
+    "_self_",
+)
+
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly inside a layer. Only models list theirs in public."""
@@ -13,6 +23,11 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's weights without those of its sublayers, in the order that Keras stores them."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def attributes(layer: keras.Layer) -> dict[str, object]:
+    """What a layer's own code set on it, without the lists in which Keras tracks those things."""
+    return {name: value for name, value in vars(layer).items() if not name.startswith(_TRACKING)}
 
 
 def saved_layout(model: keras.Layer) -> tuple[dict[str, str | None], dict[int, str]]:

@@ -1,15 +1,16 @@
 """Settles which value a name gets when several sources offer one, and reports it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
+from distdispatch.checks import positive_number
 from distdispatch.text import listing
-from distdispatch.weights.source import Selection
-from distdispatch.weights.tensors import Tensor, Value, as_array
+from distdispatch.weights.selection import Selection
+from distdispatch.weights.source import Source
+from distdispatch.weights.tensors import Tensor, Value, as_array, is_inexact
 
 ON_CONFLICT = ("last", "first", "error", "mean")
 _CHUNK = 1 << 18
@@ -39,9 +40,17 @@ class FuseReport:
 
 
 class Offer(NamedTuple):
+    """The value that one source has for a variable."""
+
     selection: Selection
     tensor: Tensor
+    read: Callable[[], Value]
     by_structure: bool = False
+
+
+def require_weights(sources: Sequence[Source]) -> None:
+    for source in sources:
+        positive_number("weight", source.weight, zero=True)
 
 
 def settle(
@@ -73,12 +82,12 @@ def value_of(offers: Sequence[Offer]) -> Value:
     """Reads the value. An average is summed in float64, and has the last source's dtype."""
     last = offers[-1]
     if len(offers) == 1:
-        return last.selection.read(last.tensor)
+        return last.read()
     is_complex = any(offer.tensor.dtype.startswith("complex") for offer in offers)
     total: np.ndarray = np.zeros(last.tensor.size, np.complex128 if is_complex else np.float64)
     for offer in offers:
         if weight := offer.selection.source.weight:
-            values = as_array(offer.selection.read(offer.tensor)).reshape(-1)
+            values = as_array(offer.read()).reshape(-1)
             for start in range(0, total.size, _CHUNK):  # In pieces, to make no second wide copy.
                 total[start : start + _CHUNK] += (
                     values[start : start + _CHUNK].astype(total.dtype) * weight
@@ -86,13 +95,6 @@ def value_of(offers: Sequence[Offer]) -> Value:
             del values
     total /= sum(offer.selection.source.weight for offer in offers)
     return total.reshape(last.tensor.shape).astype(last.tensor.dtype, copy=False)
-
-
-def is_inexact(dtype: str) -> bool:
-    try:
-        return dtype not in ("string", "object") and bool(ml_dtypes.finfo(dtype))
-    except ValueError:
-        return False
 
 
 def _used(name: str, offers: Sequence[Offer], on_conflict: str) -> Sequence[Offer]:

@@ -1,12 +1,21 @@
 """Gives a tensor a new name, and a place in a model to go with it."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from distdispatch.weights.tensors import Link, Place, Tensor, plain_name
 
 
-def renamed(tensor: Tensor, renames: Mapping[str, str]) -> tuple[str | None, Tensor]:
+class Rule(NamedTuple):
+    """The parts of a name that a rename replaced, and what it put there."""
+
+    old: str
+    new: str
+
+
+def renamed(tensor: Tensor, renames: Mapping[str, str]) -> tuple[Rule | None, Tensor]:
     """Returns the rename that applies, the longest one first, and the tensor after it."""
     for old in sorted(renames, key=len, reverse=True):
         new = plain_name(renames[old]).strip("/")
@@ -14,8 +23,65 @@ def renamed(tensor: Tensor, renames: Mapping[str, str]) -> tuple[str | None, Ten
         if result is not None:
             if not result.name:
                 raise ValueError(f"The rename of {old!r} leaves {tensor.name!r} without a name.")
-            return old, result
+            return Rule(old, new), result
     return None, tensor
+
+
+def by_function(tensor: Tensor, rename: Callable[[str], str]) -> tuple[Rule | None, Tensor]:
+    """Offers `rename` each name that the tensor has, until it changes one."""
+    names = [tensor.name, tensor.layer_name] if tensor.route else [tensor.layer_name, tensor.name]
+    for name in dict.fromkeys(filter(None, names)):
+        old, new = name.split("/"), _new_name(rename, name).split("/")
+        if old == new:
+            continue
+        # Parts that stay keep their meaning: an automatic name is not taken for a chosen one.
+        tail = _alike(old[::-1], new[::-1])
+        old, new = old[: len(old) - tail], new[: len(new) - tail]
+        rule = Rule("/".join(old), "/".join(new))
+        if not old:
+            return rule, prefixed(tensor, f"{rule.new}/")
+        if name != tensor.layer_name:
+            return rule, _with_layer_renamed(_by_stored_name(tensor, *rule) or tensor, rename)
+        head = _alike(old[:-1], new[:-1])
+        return rule, _in_place(tensor, head, len(old), "/".join(new[head:]), rule)
+    return None, tensor
+
+
+def is_spelled_out(before: Tensor, after: Tensor, rule: Rule) -> bool:
+    """Whether a rename gave a whole name, or the whole path of the tensor's own layer."""
+    owner = after.name.rpartition("/")[0]
+    whole = (after.name, owner, owner.removesuffix("/vars"))
+    return after.name != before.name and rule.new in whole
+
+
+def _alike(one: list[str], other: list[str]) -> int:
+    """How many leading parts two names share."""
+    pairs = zip(one, other, strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _new_name(rename: Callable[[str], str], name: str) -> str:
+    try:
+        new = rename(name)
+    except Exception as error:
+        error.add_note(f"In the rename of {name!r}.")
+        raise
+    if not isinstance(new, str) or not new.strip("/"):
+        raise TypeError(
+            f"The rename of {name!r} returned {new!r}. It must return a name for every name; "
+            "leave tensors out with exclude."
+        )
+    return plain_name(new).strip("/")
+
+
+def _with_layer_renamed(tensor: Tensor, rename: Callable[[str], str]) -> Tensor:
+    """In an object checkpoint, a layer's name is apart from the attribute that holds it."""
+    if not (tensor.route and tensor.place and tensor.layer_name):
+        return tensor
+    _, by_layer = by_function(
+        dataclasses.replace(tensor, name=tensor.layer_name, route=None), rename
+    )
+    return dataclasses.replace(tensor, place=by_layer.place)
 
 
 def prefixed(tensor: Tensor, prefix: str) -> Tensor:
@@ -38,12 +104,17 @@ def _by_layer(tensor: Tensor, old: str, new: str) -> Tensor | None:
     parts, wanted = tensor.place.parts, old.split("/")
     for start in range(max(1, len(tensor.place.chain))):
         if parts[start : start + len(wanted)] == wanted:
-            place = _replace_parts(tensor.place, start, start + len(wanted), new)
-            if tensor.route is None:
-                return dataclasses.replace(tensor, name="/".join(place.parts), place=place)
-            # An object checkpoint is restored by its attributes, which keep their names.
-            return dataclasses.replace(_by_stored_name(tensor, old, new) or tensor, place=place)
+            return _in_place(tensor, start, start + len(wanted), new, Rule(old, new))
     return None
+
+
+def _in_place(tensor: Tensor, start: int, stop: int, new: str, rule: Rule) -> Tensor:
+    assert tensor.place is not None
+    place = _replace_parts(tensor.place, start, stop, new)
+    if tensor.route is None:
+        return dataclasses.replace(tensor, name="/".join(place.parts), place=place)
+    # An object checkpoint is restored by its attributes, which keep their names.
+    return dataclasses.replace(_by_stored_name(tensor, *rule) or tensor, place=place)
 
 
 def _by_stored_name(tensor: Tensor, old: str, new: str) -> Tensor | None:

@@ -1,150 +1,115 @@
-"""Which tensors of a file to take, and under which names."""
+"""A weights file, with the options that say what to take from it."""
 
 import dataclasses
-import fnmatch
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import SupportsFloat, TypeAlias
 
-from distdispatch.checks import positive_number
-from distdispatch.text import suggestion
-from distdispatch.weights import renaming
-from distdispatch.weights.formats.detect import open_weights
-from distdispatch.weights.tensors import Tensor, Value, plain_name
+import numpy as np
+from numpy.typing import ArrayLike
 
-PathLike = str | os.PathLike[str]
+from distdispatch.checks import one_of, positive_number
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Transform: TypeAlias = Callable[[str, np.ndarray], ArrayLike]
+LAYOUTS = ("torch", "keras")
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A weights file, and what to take from it. The options apply in the order listed.
+    """A weights file, and what to take from it.
+
+    The options apply in this order: `layout`'s names, `include`, `exclude`, `rename`, `prefix`,
+    `transform`, and in `load_into` `layout`'s shapes.
+
+    >>> np.savez("linear.npz", **{"fc.weight": np.ones((2, 3), "f"), "fc.bias": np.ones(2, "f")})
+    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="head")])
+    >>> source = dd.Source("linear.npz", layout="torch", rename={"fc": "head"})
+    >>> list(dd.load_into(model, source).origin)
+    ['head/kernel', 'head/bias']
 
     Args:
         path: Anything that `open_weights` takes.
         include: Glob patterns on stored names or layer names; by default, every tensor.
         exclude: Patterns of tensors to leave out.
-        rename: Maps a name, or its leading parts, to a new one.
+        rename: A dict from a name, or its leading parts, to a new one; or a function from a whole
+            name to a new one.
         prefix: Put in front of every name, such as "teacher/".
-        weight: This source's weight under `on_conflict="mean"`.
+        weight: This source's weight in a mean or a method of `fusing`.
         optimizer_state: Whether to take optimizer state too.
+        transform: Called once for each tensor with its new name and its array. Returns the array
+            to use, which may have another shape or dtype.
+        layout: "torch" for PyTorch's names and axes. "keras" says that a file which looks like
+            PyTorch's needs no conversion.
+        lora_scale: Alpha over rank of the file's LoRA adapters, where the file does not record it.
+
+    Raises:
+        TypeError: An option has the wrong type.
+        ValueError: The layout is unknown, or a number is not finite.
     """
 
     path: PathLike
     _: dataclasses.KW_ONLY
     include: str | Sequence[str] = ()
     exclude: str | Sequence[str] = ()
-    rename: Mapping[str, str] | None = None
+    rename: Mapping[str, str] | Callable[[str], str] | None = None
     prefix: str = ""
     weight: float = 1.0
     optimizer_state: bool = False
+    transform: Transform | None = None
+    layout: str | None = None
+    lora_scale: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, (str, os.PathLike)):
             raise TypeError(f"A source is a path or a Source; got {type(self.path).__name__}.")
-        if self.rename is not None and not isinstance(self.rename, Mapping):
-            raise TypeError(f"rename maps old names to new ones; got {self.rename!r}.")
-        texts = [*_patterns(self.include), *_patterns(self.exclude), self.prefix]
-        for text in [*texts, *(part for pair in (self.rename or {}).items() for part in pair)]:
+        texts = [*patterns(self.include), *patterns(self.exclude), self.prefix]
+        if isinstance(self.rename, Mapping):
+            texts += [*self.rename.keys(), *self.rename.values()]
+        elif self.rename is not None and not callable(self.rename):
+            raise TypeError(
+                f"rename maps old names to new ones, as a dict or a function; got {self.rename!r}."
+            )
+        for text in texts:
             if not isinstance(text, str):
                 raise TypeError(f"Patterns, renames and the prefix are strings; got {text!r}.")
-        positive_number("weight", self.weight, zero=True)
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError(f"transform is a function of name and array; got {self.transform!r}.")
+        if self.layout is not None:
+            one_of("layout", self.layout, LAYOUTS)
+        if self.lora_scale is not None:
+            positive_number("lora_scale", self.lora_scale, zero=True)
+        finite_number("weight", self.weight)
 
 
-Sources = PathLike | Source | Sequence[PathLike | Source]
+Sources: TypeAlias = PathLike | Source | Sequence[PathLike | Source]
+
+
+def as_source(source: PathLike | Source) -> Source:
+    return source if isinstance(source, Source) else Source(source)
+
+
+def listed(sources: Sources) -> list[PathLike | Source]:
+    given = [sources] if isinstance(sources, (str, os.PathLike, Source)) else list(sources)
+    if not given:
+        raise ValueError("There are no sources. Give at least one path.")
+    return given
 
 
 def as_sources(sources: Sources) -> list[Source]:
-    given = [sources] if isinstance(sources, (str, os.PathLike, Source)) else sources
-    listed = [source if isinstance(source, Source) else Source(source) for source in given]
-    if not listed:
-        raise ValueError("There are no sources. Give at least one path.")
-    return listed
+    return [as_source(source) for source in listed(sources)]
 
 
-class Selection:
-    """An open source.
-
-    Attributes:
-        tensors: Every tensor under its new name. Those left out still show the model's structure.
-        chosen: The tensors to take, each with its stored name.
-    """
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.label = os.fspath(source.path)
-        self.file = open_weights(source.path)
-        stored = list(self.file.tensors.values())
-        taken = self._filter(stored)
-        renames = {plain_name(old).strip("/"): new for old, new in (source.rename or {}).items()}
-        self.tensors: list[Tensor] = []
-        self.chosen: dict[Tensor, str] = {}
-        folders = set(map(_folder, taken))
-        unused, owners = dict(renames), dict[str, str]()
-        for tensor in stored:
-            old, new = renaming.renamed(tensor, renames)
-            new = renaming.prefixed(new, source.prefix)
-            if tensor in taken or (self.file.is_one_model and _folder(tensor) in folders):
-                self.tensors.append(new)
-            if tensor in taken:
-                self.chosen[new] = tensor.name
-                unused.pop(old or "\0", None)
-                if (other := owners.setdefault(new.name, tensor.name)) != tensor.name:
-                    raise ValueError(
-                        f"The rename gives both {other!r} and {tensor.name!r} of {self.label} the "
-                        f"name {new.name!r}. Exclude one of them."
-                    )
-        for old in unused:
-            raise self._no_match(f"The rename of {old!r}", old, taken)
-
-    def read(self, tensor: Tensor) -> Value:
-        return self.file.read(self.chosen[tensor])
-
-    def _filter(self, stored: list[Tensor]) -> set[Tensor]:
-        weights = {t for t in stored if self.source.optimizer_state or not t.is_optimizer}
-        taken = set() if _patterns(self.source.include) else set(weights)
-        for pattern in _patterns(self.source.include):
-            if not (found := self._matching(pattern, stored) & weights):
-                raise ValueError(
-                    f"{pattern!r} matches only optimizer state in {self.label}. To take that, "
-                    "set optimizer_state."
-                )
-            taken |= found
-        for pattern in _patterns(self.source.exclude):
-            taken -= self._matching(pattern, stored)
-        if not taken:
-            raise ValueError(f"Nothing is left to take from {self.label}. Check its patterns.")
-        return taken
-
-    def _matching(self, pattern: str, tensors: list[Tensor]) -> set[Tensor]:
-        plain = plain_name(pattern).rstrip("/")
-        found = {t for t in tensors if any(_matches(name, plain) for name in _known_as(t))}
-        if not found:
-            raise self._no_match(f"The pattern {pattern!r}", plain.strip("*/"), tensors)
-        return found
-
-    def _no_match(self, what: str, text: str, tensors: Iterable[Tensor]) -> ValueError:
-        names = sorted({name for t in tensors for name in (t.name, t.layer_name or t.name)})
-        depth = text.count("/") + 1
-        near = dict.fromkeys([*("/".join(name.split("/")[:depth]) for name in names), *names])
-        return ValueError(
-            f"{what} matches nothing taken from {self.label}. {suggestion(text, near)}"
-        )
+def patterns(given: str | Sequence[str]) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given or ()
 
 
-def _patterns(patterns: str | Sequence[str]) -> Sequence[str]:
-    return [patterns] if isinstance(patterns, str) else patterns or ()
-
-
-def _folder(tensor: Tensor) -> str:
-    chain = tensor.place.chain if tensor.place else ()
-    return "/".join(link.label for link in chain if link.is_folder)
-
-
-def _known_as(tensor: Tensor) -> list[str]:
-    """A layer's name works however deep the layer is nested."""
-    parts = tensor.place.parts if tensor.place else []
-    by_layer = ["/".join(parts[start:]) for start in range(len(parts) - 1)]
-    return [tensor.name, tensor.route or tensor.name, *tensor.aliases, *by_layer]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return f"{name}/".startswith(f"{pattern}/") or fnmatch.fnmatchcase(name, pattern)
+def finite_number(name: str, value: object) -> float:
+    """Returns `value` as a float of either sign, or raises."""
+    rule = f"{name} must be a finite number; got {value!r}."
+    if isinstance(value, (bool, str)) or not isinstance(value, SupportsFloat):
+        raise TypeError(rule)
+    if not math.isfinite(value):
+        raise ValueError(rule)
+    return float(value)

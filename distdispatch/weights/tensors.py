@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import ml_dtypes
 import numpy as np
 
 if TYPE_CHECKING:
@@ -119,6 +119,14 @@ def dtype_name(dtype: np.dtype) -> str:
     if dtype.kind in "SU":
         return "string"
     return "bfloat16" if dtype == np.dtype("V2") else dtype.name
+
+
+def is_inexact(dtype: str) -> bool:
+    """Whether a dtype holds floats or complex numbers."""
+    try:
+        return dtype not in ("string", "object") and bool(ml_dtypes.finfo(dtype))
+    except ValueError:
+        return False
 
 
 def in_native_form(array: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from distdispatch.text import suggestion
 from distdispatch.weights.tensors import Place, Tensor, Value, as_array, plain_name
 
 _KERAS_PATH = re.compile(r"(sequential|functional)(_\d+)?/[^/]+/")
+_TORCH_NAME = re.compile(r"(^|[./])(weight|in_proj_weight|running_var|weight_ih_l0)$")
 
 
 class WeightFile(Mapping[str, np.ndarray]):
@@ -35,6 +36,12 @@ class WeightFile(Mapping[str, np.ndarray]):
         """Returns an array, or a TensorFlow tensor where that saves a copy."""
         with blaming(self.path):
             return self._read(name)
+
+    def looks_like_torch(self) -> bool:
+        names = (
+            name for name, tensor in self.tensors.items() if not (tensor.place or tensor.route)
+        )
+        return any(map(_TORCH_NAME.search, names))
 
     def close(self) -> None:
         self._open.close()

@@ -14,7 +14,8 @@ from distdispatch.weights import conflicts
 from distdispatch.weights.conflicts import FuseReport, Offer
 from distdispatch.weights.loading.pairing import pair_with_target
 from distdispatch.weights.loading.targets import Loadable, Target, Variable
-from distdispatch.weights.source import Selection, Sources, as_sources
+from distdispatch.weights.selection import Selection
+from distdispatch.weights.source import Sources, as_sources
 from distdispatch.weights.tensors import Tensor, as_array
 
 ON_MISMATCH = ("error", "skip")
@@ -49,15 +50,13 @@ def load_into(
     unused = []
     with contextlib.ExitStack() as stack:
         for source in as_sources(sources):
-            selection = Selection(source)
-            stack.enter_context(selection.file)
-            pairs, by_structure, reasons = pair_with_target(selection, model)
-            unused += [tensor.name for tensor in selection.chosen if tensor not in pairs]
-            for tensor, wanted in pairs.items():
-                offers[wanted.name].append(
-                    offer := Offer(selection, tensor, tensor in by_structure)
-                )
-                if reason := reasons.get(tensor) or _shape_misfit(tensor, wanted):
+            selection = stack.enter_context(Selection(source))
+            conflicts.require_weights([source])
+            pairing = pair_with_target(selection, model)
+            unused += [tensor.name for tensor in selection.chosen if tensor not in pairing.used]
+            for wanted, offer in pairing.offers.items():
+                offers[wanted.name].append(offer)
+                if reason := pairing.misfits.get(wanted) or _shape_misfit(offer.tensor, wanted):
                     misfits[offer] = reason
         # When skipping, a source that fits is better than a later one that does not.
         kept = {

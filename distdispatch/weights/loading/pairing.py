@@ -1,60 +1,64 @@
 """Finds the target's variable for each tensor of one source."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Container
 
 from distdispatch.text import listing, suggestion
+from distdispatch.weights.conflicts import Offer
+from distdispatch.weights.loading import torch_layout
+from distdispatch.weights.loading.pairs import Pairing
 from distdispatch.weights.loading.targets import Target
 from distdispatch.weights.matching.layers import Matching, Side
-from distdispatch.weights.source import Selection
+from distdispatch.weights.selection import Selection
 from distdispatch.weights.tensors import Tensor
 
 Pairs = dict[Tensor, Tensor]
 
 
-def pair_with_target(
-    selection: Selection, target: Target
-) -> tuple[Pairs, set[Tensor], Mapping[Tensor, str]]:
-    """Returns the pairs, those that structure decided, and why some of them do not fit."""
-    by_structure: set[Tensor] = set()
-    misfits: Mapping[Tensor, str] = {}
-    if any(tensor.place for tensor in target.variables):
-        # A rename to the very name of a variable needs no interpretation.
-        renamed = [tensor for tensor in selection.chosen if _is_spelled_out(tensor, selection)]
-        pairs = _by_name(selection, renamed, target, stored_only=True)
-        weights = [t for t in selection.tensors if not t.is_optimizer]
-        source = Side(
-            selection.label,
-            weights,
-            selection.chosen.keys() - pairs.keys(),
-            selection.file.model_name,
-        )
-        wanted = target.variables.keys() - set(pairs.values())
-        matching = Matching(
-            source, Side("the target", list(target.variables), wanted, target.model_name)
-        )
-        pairs |= {t: v for t, v in matching.pairs.items() if t in source.wanted and v in wanted}
-        pairs |= _optimizer_state(selection, target, matching.pairs)
-        by_structure, misfits = matching.by_structure, matching.misfits
+def pair_with_target(selection: Selection, target: Target) -> Pairing:
+    if selection.source.layout == "torch":
+        pairing = torch_layout.pair(selection, target)
+    elif any(tensor.place for tensor in target.variables):
+        pairing = _by_layer(selection, target)
     else:
         pairs = _by_route(selection, target) or _by_name(selection, list(selection.chosen), target)
-    if not pairs:
+        pairing = _offered(selection, pairs)
+    if not pairing.offers:
         name = next(tensor.layer_name or tensor.name for tensor in selection.chosen)
+        advice = f"Rename them. {suggestion(name, [tensor.name for tensor in target.variables])}"
         raise ValueError(
             f"Nothing in {selection.label} matches a variable of the target, so nothing was "
             f"loaded. It holds {listing(t.layer_name or t.name for t in selection.chosen)}. "
-            f"Rename them. {suggestion(name, [tensor.name for tensor in target.variables])}"
+            f"{selection.layout_hint() or advice}"
         )
-    return pairs, by_structure, misfits
+    return pairing
 
 
-def _is_spelled_out(tensor: Tensor, selection: Selection) -> bool:
-    """Whether the rename chose the layer's own name, and left no automatic one to be trusted."""
-    owner = tensor.name.removeprefix(selection.source.prefix).rpartition("/")[0]
-    news = {new.strip("/") for new in (selection.source.rename or {}).values()}
-    return tensor.name != selection.chosen[tensor] and not news.isdisjoint(
-        [tensor.name, owner, owner.removesuffix("/vars")]
+def _offered(selection: Selection, pairs: Pairs, by_structure: Container[Tensor] = ()) -> Pairing:
+    offers = {
+        variable: Offer(selection, tensor, selection.reader(tensor), tensor in by_structure)
+        for tensor, variable in pairs.items()
+    }
+    return Pairing(offers, set(pairs))
+
+
+def _by_layer(selection: Selection, target: Target) -> Pairing:
+    # A rename to the very name of a variable needs no interpretation.
+    renamed = [tensor for tensor in selection.chosen if tensor in selection.spelled_out]
+    pairs = _by_name(selection, renamed, target, stored_only=True)
+    weights = [t for t in selection.tensors if not t.is_optimizer]
+    source = Side(
+        selection.label, weights, selection.chosen.keys() - pairs.keys(), selection.file.model_name
     )
+    wanted = target.variables.keys() - set(pairs.values())
+    matching = Matching(
+        source, Side("the target", list(target.variables), wanted, target.model_name)
+    )
+    pairs |= {t: v for t, v in matching.pairs.items() if t in source.wanted and v in wanted}
+    pairs |= _optimizer_state(selection, target, matching.pairs)
+    pairing = _offered(selection, pairs, matching.by_structure)
+    pairing.misfits = {pairs[t]: reason for t, reason in matching.misfits.items() if t in pairs}
+    return pairing
 
 
 def _by_name(

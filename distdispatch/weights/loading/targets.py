@@ -1,6 +1,7 @@
 """The variables that `load_into` can assign, described like the tensors of a file."""
 
 import collections
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from distdispatch.compat import layer_places, versions
 from distdispatch.compat import layers as layers_compat
 from distdispatch.weights import layer_names
 from distdispatch.weights.formats.object_graph import escaped
+from distdispatch.weights.loading import outline
 from distdispatch.weights.tensors import Link, Place, Tensor, plain_name
 
 Variable: TypeAlias = "tf.Variable | keras.Variable"
@@ -27,6 +29,7 @@ class Target:
         self.variables: dict[Tensor, Variable] = {}
         self.optimizer: dict[Tensor, Variable] = {}
         self.model_name: str | None = None
+        self.model = target if isinstance(target, keras.Layer) else None
         self._layers: list[keras.Layer] = []
         self._taken: collections.Counter[str] = collections.Counter()
         versions.refuse_keras_2(target, "The target")
@@ -48,6 +51,13 @@ class Target:
             raise ValueError(
                 "The target has no variables. Build the model first: call it once on a batch."
             )
+
+    @functools.cached_property
+    def outline(self) -> outline.Part:
+        if self.model is None:
+            return outline.of_names(self.variables)
+        tensors = {id(variable): tensor for tensor, variable in self.variables.items()}
+        return outline.of_layer(self.model, tensors, held_as=())
 
     def finish(self, assigned: set[int]) -> None:
         """Lets layers such as Normalization take in the new values, which they keep copies of."""

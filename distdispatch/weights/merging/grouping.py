@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from distdispatch.weights import layer_names
 from distdispatch.weights.conflicts import Offer
 from distdispatch.weights.matching.layers import Matching, Side
-from distdispatch.weights.source import Selection
+from distdispatch.weights.selection import Selection
 from distdispatch.weights.tensors import Tensor
 
 # Keras's attributes that hold layers by position.
@@ -31,7 +31,7 @@ def group(selections: Sequence[Selection]) -> dict[Tensor, list[Offer]]:
             by_structure |= structural
         firsts.append({tensor: first.get(tensor, tensor) for tensor in selection.tensors})
         for tensor in selection.chosen:
-            offer = Offer(selection, tensor, tensor in by_structure)
+            offer = Offer(selection, tensor, selection.reader(tensor), tensor in by_structure)
             groups.setdefault(firsts[-1][tensor], []).append(offer)
     return _with_distinct_names(groups)
 

@@ -11,7 +11,8 @@ from distdispatch.weights import conflicts
 from distdispatch.weights.conflicts import FuseReport, Offer
 from distdispatch.weights.merging import grouping
 from distdispatch.weights.merging.output import Output
-from distdispatch.weights.source import Selection, Sources, as_sources
+from distdispatch.weights.selection import Selection
+from distdispatch.weights.source import Sources, as_sources
 from distdispatch.weights.tensors import Value
 
 
@@ -39,9 +40,8 @@ def merge(
     one_of("on_conflict", on_conflict, conflicts.ON_CONFLICT)
     destination = Output(output)
     with contextlib.ExitStack() as stack:
-        selections = [Selection(source) for source in as_sources(sources)]
-        for selection in selections:
-            stack.enter_context(selection.file)
+        selections = [stack.enter_context(Selection(source)) for source in as_sources(sources)]
+        conflicts.require_weights([selection.source for selection in selections])
         destination.require_free(selections, overwrite)
         groups = grouping.group(selections)
         used, report = conflicts.settle({t.name: some for t, some in groups.items()}, on_conflict)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from distdispatch.weights.conflicts import Offer
 from distdispatch.weights.formats.checkpoint import CheckpointFile
 from distdispatch.weights.formats.object_graph import ATTRIBUTES, Union
-from distdispatch.weights.source import Selection
+from distdispatch.weights.selection import Selection
 from distdispatch.weights.tensors import VALUE_SUFFIX, Tensor
 
 
@@ -24,7 +24,7 @@ def keys_and_graph(
     for tensor, key, some in zip(tensors, keys, offers, strict=True):
         route = (tensor.route or tensor.name).partition(ATTRIBUTES)[0]
         node = union.detached_node(key) if "/.OPTIMIZER_SLOT/" in route else union.node_at(route)
-        for selection, own, _ in some:
+        for selection, own, *_ in some:
             file = selection.file
             if isinstance(file, CheckpointFile) and file.graph and tensor.route:
                 index = file.node_of(selection.chosen[own])

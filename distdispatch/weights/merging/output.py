@@ -14,7 +14,7 @@ from distdispatch.text import listing
 from distdispatch.weights.conflicts import Offer
 from distdispatch.weights.formats import keras3, npz, safetensors
 from distdispatch.weights.formats.paths import checkpoint_files
-from distdispatch.weights.source import Selection
+from distdispatch.weights.selection import Selection
 from distdispatch.weights.tensors import Pending
 
 _WRITABLE = (".npz", ".safetensors", ".weights.h5")
