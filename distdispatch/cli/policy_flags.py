@@ -68,7 +68,8 @@ def resolve(
 ) -> policies.Policy:
     """Returns --policy with its settings. Without --policy, the settings adjust `default`."""
     default = default or policies.weighted()
-    given = {flag: values[flag].value for flag in _SETTINGS if values[flag].value is not None}
+    ours = [flag for flag in _SETTINGS if flag in values]  # A recipe may own --mixture.
+    given = {flag: values[flag].value for flag in ours if values[flag].value is not None}
     if values.policy is None and not given:
         return default
     name = values.policy or ("mixture" if "mixture" in given else type(default).__name__.lower())

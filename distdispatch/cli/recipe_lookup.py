@@ -1,12 +1,13 @@
 """Finds a recipe by name, file or module."""
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +25,11 @@ class Recipe:
     location: Path | str
     function: str
     is_built_in: bool = False
+    arguments: Mapping[str, object] = dataclasses.field(default_factory=dict)
+
+    def given(self, arguments: Mapping[str, object]) -> "Recipe":
+        """Returns the recipe with arguments for its function."""
+        return dataclasses.replace(self, arguments=arguments)
 
     def load(self) -> Callable[[], Any]:
         module = _import(self.location)
@@ -36,7 +42,7 @@ class Recipe:
             ]
             nearest = suggestion(self.function, own)
             raise UsageError(f"{self.location} has no function {self.function!r}. {nearest}")
-        return function
+        return functools.partial(function, **self.arguments)
 
 
 def find(text: str) -> Recipe:

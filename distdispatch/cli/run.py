@@ -11,6 +11,7 @@ from distdispatch.cli import (
     job_flags,
     parsing,
     policy_flags,
+    recipe_flags,
     recipe_lookup,
     redirects,
     startup,
@@ -27,7 +28,9 @@ from distdispatch.training import WHEN_EXHAUSTED
 USAGE = (
     "distdispatch run [RECIPE] [flags]\n\n"
     "RECIPE is FILE.py:FUNCTION, MODULE:FUNCTION, or one of:\n"
-    + "\n".join(f"  {name:10} {about}" for name, about in BUILT_IN.items())
+    + "\n".join(
+        f"  {name:10} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
+    )
 )
 _TRAINING_STEPS = 1000
 # These say where a run happens and how it is shown, so a replay leaves them to the user.
@@ -65,14 +68,14 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
-    yielding = _set_aside(values, job_flags.NAMES)
+    yielding = _set_aside(values, (*job_flags.NAMES, "mixture"))
     rest = parsing.parse_known(values, arguments)
     if named := _take_recipe(rest):
         values["recipe"].value = named
     recipe = recipe_lookup.find(values.recipe)
     if recipe.is_built_in:
         rest = _parse_unclaimed(values, yielding, rest, claimed=())
-        parsing.refuse_extra(rest, values)
+        recipe, rest = recipe.given(recipe_flags.parse(values.recipe, values, rest)), []
     policy_flags.check_name(values)
     devices = startup.parse_devices(values.devices)
     if local_cluster.worker_index() is not None:

@@ -2,7 +2,6 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,9 +11,11 @@ import distdispatch as dd
 from distdispatch.recipes import handwriting
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "linear")
+_BATCHES = 64 * 50
 
 
-def job() -> dd.Job:
+def job(*, fair: bool = False) -> dd.Job:
+    """Trains one path a step, or with `fair` four paths that use every layer once between them."""
     stages = [
         {
             kind: layers.Dense(48, kind, use_bias=False, name=f"{kind}{depth}")
@@ -26,17 +27,35 @@ def job() -> dd.Job:
     # An entry per path keeps the optimizer away from the layers that are not on it.
     optimizer = keras.optimizers.SGD(0.05, momentum=0.9, global_clipnorm=1.0)
     paths = {}
-    for kinds in itertools.product(ACTIVATIONS, repeat=len(stages)):
+    for kinds in fair_order() if fair else itertools.product(ACTIVATIONS, repeat=len(stages)):
         chosen = [stage[kind] for stage, kind in zip(stages, kinds, strict=True)]
         model = keras.Sequential([keras.Input((64,)), *chosen, head])
         model.compile(optimizer, "sparse_categorical_crossentropy")
         paths["-".join(kinds)] = model
     training, (pixels, labels) = handwriting.load()
 
-    def rank(directory: Path | None) -> dict[str, Any]:
+    def rank(directory: Path | None) -> dict[str, dict[str, float]]:
         scores = {n: float(np.mean(np.argmax(m(pixels), 1) == labels)) for n, m in paths.items()}
         best_first = sorted(scores, key=scores.__getitem__, reverse=True)
         return {n: {"rank": i, "accuracy": scores[n]} for i, n in enumerate(best_first, 1)}
 
-    data, policy = handwriting.shuffled(training), dd.policies.cycle(shuffle=True)
-    return dd.Job(paths, data, train=True, steps=64 * 50, policy=policy, on_finish=rank)
+    picks = len(ACTIVATIONS) if fair else 1
+    return dd.Job(
+        paths,
+        handwriting.shuffled(training),
+        train=True,
+        steps=_BATCHES // picks,
+        policy=dd.policies.cycle(shuffle=not fair),
+        picks_per_step=picks,
+        on_finish=rank,
+    )
+
+
+def fair_order() -> list[tuple[str, ...]]:
+    """Returns every path once, in groups of four whose paths differ at each stage."""
+    count = len(ACTIVATIONS)
+    return [
+        tuple(ACTIVATIONS[(first + shift) % count] for shift in (0, *shifts))
+        for shifts in itertools.product(range(count), repeat=2)
+        for first in range(count)
+    ]
