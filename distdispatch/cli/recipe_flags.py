@@ -7,7 +7,7 @@ from distdispatch.cli.errors import UsageError
 
 # {recipe: {flag: (kind, meaning)}}. They exist for that recipe alone, so that users' recipes can
 # have flags of the same names.
-_FLAGS = {
+_FLAGS: dict[str, dict[str, tuple[type, str]]] = {
     "supernet": {"fair": (bool, "Use every layer once in each update.")},
     "text": {
         "data_dir": (str, "A folder with CLINC150's two files and a .conllu treebank."),

@@ -15,6 +15,11 @@ def annealed(
 
     With `stages`, a moves in that many equal stairs, the first at `start` and the last at `end`.
 
+    >>> import distdispatch as dd
+    >>> policy = dd.policies.annealed(steps=100, end=0)
+    >>> [dd.probabilities({"en": 3, "sw": 1}, policy=policy, step=s)["sw"] for s in (0, 100)]
+    [0.25, 0.5]
+
     Raises:
         ValueError: An exponent is negative, or there are more stages than steps.
     """

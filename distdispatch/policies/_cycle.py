@@ -18,6 +18,10 @@ def cycle(*, shuffle: bool = False) -> Policy:
 
     `shuffle=True` permutes each round anew.
 
+    >>> import distdispatch as dd
+    >>> "".join(dd.plan({"a": 2, "b": 1}, 6, policy=dd.policies.cycle()))
+    'aabaab'
+
     Raises:
         ValueError: Where the policy is used, if a weight is not a whole number.
     """

@@ -13,6 +13,11 @@ def unimax(*, budget: float, max_epochs: float) -> Policy:
 
     From the smallest up, each entry takes min(budget left / entries left, max_epochs * size).
 
+    >>> import distdispatch as dd
+    >>> policy = dd.policies.unimax(budget=1000, max_epochs=2)
+    >>> dd.probabilities({"en": 9000, "ru": 3000, "sw": 100}, policy=policy)
+    {'en': 0.4, 'ru': 0.4, 'sw': 0.2}
+
     Raises:
         ValueError: `budget` or `max_epochs` is not above 0.
     """

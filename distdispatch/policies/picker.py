@@ -1,16 +1,24 @@
 """The picks of one run: a policy bound to entries and a seed."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from distdispatch.checks import checked_seed, whole_number
 from distdispatch.policies._weighted import weighted
-from distdispatch.policies.base import Policy, checked_policy, describe, sampler_for
+from distdispatch.policies.base import Policy, SamplerState, checked_policy, describe, sampler_for
 from distdispatch.registry import as_weights
 
 _BLOCK = 512
+
+
+class PickerState(TypedDict):
+    """What a checkpoint keeps. `learned` holds only while the same entries are `active`."""
+
+    dropped: list[str]
+    active: list[str]
+    learned: SamplerState
 
 
 class Picker:
@@ -104,14 +112,14 @@ class Picker:
             **several,
         }
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> PickerState:
         return {
             "dropped": [self.names[index] for index in self._dropped],
             "active": [self.names[index] for index in self._active],
             "learned": self._sampler.state(),
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: PickerState) -> None:
         for index in map(self.names.index, state["dropped"]):
             self.drop(index)
         if state["active"] == [self.names[index] for index in self._active]:

@@ -45,7 +45,7 @@ def tagged(pretrained: Pretrained, sentences: Sequence[Sentence]) -> Examples:
     labels = _padded(row_tags, _NO_TAG)
     weights = (labels != _NO_TAG).astype(np.float32)
     arrays = _padded(rows, pretrained.config.pad_token_id), np.maximum(labels, 0), weights
-    return Examples(arrays, np.array(list(map(len, rows))), np.count_nonzero(weights))
+    return Examples(arrays, np.array(list(map(len, rows))), int(np.count_nonzero(weights)))
 
 
 def shuffled(examples: Examples, batch_size: int, seed: int) -> tf.data.Dataset:

@@ -139,6 +139,7 @@ def _word_pieces(vocabulary: Path, lowercase: bool) -> tokenizers.Tokenizer:
     tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=lowercase)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     ids = tokenizer.compile().get_vocab()
-    template = [{"ids": [ids["[CLS]"]]}, {"seq": "A"}, {"ids": [ids["[SEP]"]]}]
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        [{"ids": [ids["[CLS]"]]}, {"seq": "A"}, {"ids": [ids["[SEP]"]]}]
+    )
     return tokenizer
