@@ -1,22 +1,15 @@
 """Flagfiles, however an editor saved them."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from distdispatch.cli.errors import UsageError, missing_path
 
 _LARGEST = 16 << 20
 _FLAG = re.compile(r"(--?[^\s=]+)(?:\s*=\s*|\s+(?!#))(.*)")
 _QUOTED = re.compile(r"""(?:"(.*)"|'(.*)')(?:\s+#.*)?""")
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 def expand(arguments: Sequence[str], parents: tuple[Path, ...] = ()) -> list[str]:
@@ -34,7 +27,7 @@ def expand(arguments: Sequence[str], parents: tuple[Path, ...] = ()) -> list[str
     return expanded
 
 
-def to_text(values: Mapping[str, Any]) -> str:
+def to_text(values: Mapping[str, object]) -> str:
     """Returns a flagfile that `expand` reads back as these flags."""
     lines = []
     for name, value in values.items():
@@ -64,27 +57,23 @@ def _arguments(path: Path) -> Iterator[str]:
         content = file.read(_LARGEST + 1)
     if len(content) > _LARGEST:
         raise UsageError(f"{path} is larger than {_LARGEST >> 20} MB, so it is not a flagfile.")
-    for number, raw in enumerate(re.split(r"\r\n|\r|\n", _decoded(content)), 1):
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    for number, raw in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         line = raw.replace("\ufeff", "").strip().removesuffix("\x1a").strip()
         if not line or line.startswith(("#", "//")):
             continue
         if not line.startswith("-") or "\0" in line:
             raise UsageError(f"Line {number} of {path} is not a flag: {line[:60]!r}.")
         match = _FLAG.fullmatch(line)
-        yield f"{match[1]}={_value(match[2])}" if match else line.split()[0]
+        argument = f"{match[1]}={_value(match[2])}" if match else line.split()[0]
+        if "\N{REPLACEMENT CHARACTER}" in argument:
+            raise UsageError(
+                f"Line {number} of {path} is not UTF-8: {argument[:60]!r}. Save the file as UTF-8."
+            )
+        yield argument
 
 
 def _value(text: str) -> str:
     if match := _QUOTED.fullmatch(text):
         return match[1] or match[2] or ""
     return re.split(r"\s+#", text)[0]
-
-
-def _decoded(content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")

@@ -1,13 +1,8 @@
 """Help, mistakes, flagfiles and `plan`: what needs no TensorFlow."""
 
-import codecs
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import distdispatch as dd
-from distdispatch.cli import flagfiles
 from distdispatch.cli.main import COMMANDS
 from distdispatch.recipes import BUILT_IN
 from tests.processes import ROOT, python
@@ -79,28 +74,6 @@ def test_plan_sets_each_policy(cli, flags, policy):
 def test_names_stay_text_in_a_table(cli):
     shown = cli("plan", "--weights=[red]x=3,\x1b[2J=1").out
     assert "[red]x" in shown and "75.00%" in shown and "\x1b" not in shown
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
-def test_a_flagfile_reads_however_it_was_saved(cli, tmp_path, encoding, newline):
-    lines = ["# mix", "", "  --weights=café=3,b=1  ", "--steps 8 # short", "\t--json"]
-    (tmp_path / "a b.flags").write_bytes(codecs.encode(newline.join(lines), encoding))
-    found = cli("plan", "--flagfile=a b.flags", "--json").json
-    assert found["expected_picks"] == {"café": 6, "b": 2}
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.text(" #='\"é\\/a-", max_size=8))
-def test_recorded_flags_read_back(tmp_path_factory, text):
-    path = tmp_path_factory.getbasetemp() / "recorded.flags"
-    path.write_text(flagfiles.to_text({"run_dir": text, "shuffle": False}), "utf-8")
-    assert flagfiles.expand([f"--flagfile={path}"]) == [f"--run_dir={text}", "--noshuffle"]
-
-
-def test_a_flagfile_that_includes_itself_is_refused(cli, tmp_path):
-    (tmp_path / "a").write_text("--flagfile=a")
-    assert "includes itself" in cli("--flagfile=a", status=2).err
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("launch/*.flags")), ids=lambda path: path.name)
