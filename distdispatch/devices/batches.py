@@ -1,19 +1,27 @@
 """Batches as nests of tensors, and how one is cut along axis 0."""
 
 import contextlib
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.feeding.nests import Item, is_sparse
+
+if TYPE_CHECKING:
+    from scipy.sparse import spmatrix
+
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+Leaf: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor | None
+Sizes: TypeAlias = np.ndarray | tf.Tensor | Sequence[int | tf.Tensor]
 
 # Nests of tuples, lists and dicts, whose structure only the user's code knows.
 Batch: TypeAlias = Any  # Its leaves are tensors, or None.
 Specs: TypeAlias = Any  # Its leaves are `tf.TypeSpec`s, or None.
 
 
-class LocalBatches(tuple[Any, ...]):
+class LocalBatches(tuple[Batch, ...]):
     """A batch for each replica in this process, in place of a global batch."""
 
 
@@ -22,7 +30,7 @@ def on_host() -> contextlib.AbstractContextManager[None]:
     return tf.device("CPU:0")
 
 
-def as_tensors(batch: Any, subject: str) -> Any:
+def as_tensors(batch: Item, subject: str) -> Batch:
     """Returns `batch` with tensors as leaves, having checked that they have equally many rows."""
     leaves = tf.nest.flatten(batch)
     if not all(isinstance(leaf, TENSORS) for leaf in leaves):
@@ -33,7 +41,7 @@ def as_tensors(batch: Any, subject: str) -> Any:
     return batch
 
 
-def check_rows(leaves: Any, subject: str) -> None:
+def check_rows(leaves: Iterable[Leaf | tf.TypeSpec], subject: str) -> None:
     """Raises unless these tensors or specs can be split together. `subject` names the batch."""
     shapes = [leaf.shape for leaf in leaves if leaf is not None]
     if any(shape.rank == 0 for shape in shapes):
@@ -48,7 +56,7 @@ def check_rows(leaves: Any, subject: str) -> None:
     raise ValueError(f"{subject} {problem} Its shapes are {', '.join(map(str, shapes[:8]))}.")
 
 
-def count_rows(batch: Any) -> Any:
+def count_rows(batch: Batch) -> int | tf.Tensor | None:
     """Returns the batch size: an int where it is known, a tensor otherwise, None for no arrays."""
     leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
     for leaf in leaves:
@@ -60,7 +68,7 @@ def count_rows(batch: Any) -> Any:
     return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
 
 
-def cut(batch: Any, sizes: Any, count: int) -> list[Any]:
+def cut(batch: Batch, sizes: Sizes, count: int) -> list[Batch]:
     """Returns `count` consecutive parts of `batch`, with `sizes` rows."""
     if count == 1:
         return [batch]
@@ -68,32 +76,35 @@ def cut(batch: Any, sizes: Any, count: int) -> list[Any]:
     return [tf.nest.pack_sequence_as(batch, [c[i] for c in columns]) for i in range(count)]
 
 
-def without_rows(batch: Any) -> Any:
+def without_rows(batch: Batch) -> Batch:
     """Returns an empty batch of the same kind."""
     return cut(batch, np.array([0, count_rows(batch) or 0]), 2)[0]
 
 
-def with_shape(spec: tf.TypeSpec, shape: Any) -> tf.TypeSpec:
+def with_shape(spec: tf.TypeSpec, shape: tf.TensorShape | Sequence[int | None]) -> tf.TypeSpec:
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)
 
 
-def with_any_rows(specs: Any) -> Any:
+def with_any_rows(specs: Specs) -> Specs:
     """Returns a nest of specs with the batch size left open."""
 
-    def opened(spec: Any) -> Any:
-        has_rows = isinstance(spec, tf.TypeSpec) and spec.shape.rank
-        return with_shape(spec, [None, *spec.shape[1:]]) if has_rows else spec
+    def opened(spec: tf.TypeSpec | None) -> tf.TypeSpec | None:
+        if isinstance(spec, tf.TypeSpec) and spec.shape.rank:
+            return with_shape(spec, [None, *spec.shape[1:]])
+        return spec
 
     return tf.nest.map_structure(opened, specs)
 
 
-def _as_tensor(leaf: Any, subject: str) -> Any:
+def _as_tensor(leaf: object, subject: str) -> Leaf:
     if leaf is None or isinstance(leaf, TENSORS):
         return leaf
     if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
         raise TypeError(f"{subject} is already distributed. Pass the global batch.")
+    if is_sparse(leaf):
+        return _as_sparse_tensor(leaf)
     try:
         return tf.convert_to_tensor(leaf)
     except (TypeError, ValueError) as error:
@@ -102,7 +113,15 @@ def _as_tensor(leaf: Any, subject: str) -> Any:
         ) from None
 
 
-def _cut_leaf(leaf: Any, sizes: Any, count: int) -> list[Any]:
+def _as_sparse_tensor(matrix: "spmatrix") -> tf.SparseTensor:
+    rows = matrix.tocsr(copy=True)
+    rows.sum_duplicates()  # This also sorts them, as TensorFlow's ops expect.
+    entries = rows.tocoo()
+    indices = np.column_stack([entries.row, entries.col]).astype(np.int64)
+    return tf.SparseTensor(indices, entries.data, entries.shape)
+
+
+def _cut_leaf(leaf: Leaf, sizes: Sizes, count: int) -> list[Leaf]:
     if leaf is None:
         return [None] * count
     if isinstance(leaf, tf.Tensor):

@@ -8,11 +8,11 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 from distdispatch.checks import whole_number
-from distdispatch.feeding.nests import stack
+from distdispatch.feeding.nests import Item, stack
 from distdispatch.feeding.producers import END, Producers
 from distdispatch.feeding.rows import Slices
 
@@ -34,13 +34,22 @@ class Feeder:
         capacity: The most items that wait or are in the making.
         batch_size: How many items to stack into a batch; `None` hands out single items.
         drop_remainder: Whether to leave out a smaller final batch.
+
+    Raises:
+        TypeError: `source` is neither an iterable nor a function, or `map_fn` is no function.
+        Exception: While iterating, whatever the source or `map_fn` raised. Every item before the
+            one that failed is given first, or with `batch_size` every whole batch.
+
+    >>> with dd.Feeder(range(5), map_fn=lambda n: n * n, threads=2, batch_size=2) as feeder:
+    ...     [batch.tolist() for batch in feeder]
+    [[0, 1], [4, 9], [16]]
     """
 
     def __init__(
         self,
-        source: Iterable[Any] | Callable[[], Any],
+        source: Iterable[Item] | Callable[[], Item],
         *,
-        map_fn: Callable[[Any], Any] | None = None,
+        map_fn: Callable[[Item], Item] | None = None,
         threads: int = 1,
         capacity: int = 64,
         batch_size: int | None = None,
@@ -89,7 +98,12 @@ class Feeder:
         return self._stopped or any(run.failed for run in self._passes)
 
     def join(self, timeout: float | None = None) -> None:
-        """Waits for the threads to end, and raises their error if no consumer has seen it."""
+        """Waits for the threads to end.
+
+        Raises:
+            TimeoutError: Some still run after `timeout` seconds. The message says where they are.
+            Exception: A thread's error that no consumer has seen.
+        """
         if stuck := self._wait_for_threads(timeout):
             remedy = "" if self.should_stop() else " Call request_stop() first."
             raise TimeoutError(f"After {timeout} s, {stuck}.{remedy}")
@@ -103,13 +117,13 @@ class Feeder:
         if stuck := self._wait_for_threads(_GRACE_SECONDS, raise_errors=error is None):
             _logger.warning("The Feeder has stopped, but %s.", stuck)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         with self._lock:
             if self._current and self._current.finished and is_restartable(self):
                 self._current = None
         return self._batches(self._current_pass())
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Item:
         return next(self._batches(self._current_pass()))
 
     def __repr__(self) -> str:
@@ -146,11 +160,11 @@ class Feeder:
             self._passes[:] = [*filter(_is_needed, self._passes), run]
         return run
 
-    def _batches(self, run: Producers) -> Iterator[Any]:
+    def _batches(self, run: Producers) -> Iterator[Item]:
         size = None if self._whole_batches else self._batch_size
         while True:
             began = time.perf_counter()
-            items: list[Any] = []
+            items: list[Item] = []
             while len(items) < (size or 1) and (item := run.get()) is not END:
                 items.append(item)
             self._waited += time.perf_counter() - began
@@ -168,31 +182,39 @@ class Feeder:
         return "; ".join(stuck)
 
 
-def is_restartable(source: Any) -> bool:
+def is_restartable(source: object) -> bool:
     """Whether a new loop over `source` starts from its beginning."""
     if isinstance(source, Feeder):
         return not source._stopped and is_restartable(source._source)
     return _is_iterable(source) and not isinstance(source, Iterator)
 
 
-def is_seekable(source: Any) -> bool:
+def is_seekable(source: object) -> bool:
     """Whether `read_from` finds its place at once, and exactly."""
     inner = source._source if isinstance(source, Feeder) else source
     return isinstance(inner, (Slices, list, tuple))
 
 
-def has_order(source: Any) -> bool:
+def outline(source: object) -> str:
+    """The settings that decide which rows each batch of `source` holds."""
+    if isinstance(source, Feeder):
+        batching = f"batches of {source._batch_size}, drop_remainder={source._drop_remainder}"
+        return f"{outline(source._source)} in {batching}"
+    return source.outline if isinstance(source, Slices) else "items"
+
+
+def has_order(source: object) -> bool:
     """False for a Feeder whose threads call a function."""
     return not isinstance(source, Feeder) or _is_iterable(source._source)
 
 
-def length_of(source: Any) -> float | None:
+def length_of(source: object) -> float | None:
     """How much one loop over `source` yields: an int, `math.inf`, or None if it does not say."""
     if isinstance(source, Slices):
         return source.length
     if not isinstance(source, Feeder):
         try:
-            return len(source)
+            return len(source) if isinstance(source, Sized) else None
         except TypeError:
             return None
     items = length_of(source._source) if has_order(source) else None
@@ -202,7 +224,7 @@ def length_of(source: Any) -> float | None:
     return rounded(items / (source._batch_size or 1))
 
 
-def read_from(source: Any, start: int) -> Iterator[Any]:
+def read_from(source: Iterable[Item], start: int) -> Iterator[Item]:
     """Yields what `source` yields from its `start`-th batch on, without disturbing other loops."""
     if isinstance(source, Slices):
         yield from map(source.take, source.indices(start, None))
@@ -221,7 +243,7 @@ def read_from(source: Any, start: int) -> Iterator[Any]:
         yield from itertools.islice(source, start, None)
 
 
-def _is_iterable(source: Any) -> bool:
+def _is_iterable(source: object) -> bool:
     return isinstance(source, Iterable) or hasattr(source, "__getitem__")
 
 

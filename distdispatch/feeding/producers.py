@@ -5,7 +5,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+
+from distdispatch.feeding.nests import Item
 
 END = object()
 
@@ -21,8 +22,8 @@ class Producers:
 
     def __init__(
         self,
-        fetch: Callable[[], Any],
-        transform: Callable[[Any], Any] | None,
+        fetch: Callable[[], Item],
+        transform: Callable[[Item], Item] | None,
         *,
         in_turn: bool,
         threads: int,
@@ -35,11 +36,12 @@ class Producers:
         self._has_room = threading.Condition(lock)
         self._has_item = threading.Condition(lock)
         self._room = capacity
-        self._ready: dict[int, Any] = {}
+        self._ready: dict[int, Item] = {}
         self._tickets = 0
         self._running = threads
         self._source_ended = False
         self._error: BaseException | None = None
+        self._failed_ticket = 0
         self._error_was_raised = False
         self.taken = 0
         self.stopped = False
@@ -63,7 +65,7 @@ class Producers:
     def alive(self) -> bool:
         return any(thread.is_alive() for thread in self._threads)
 
-    def get(self) -> Any:
+    def get(self) -> Item:
         """Returns the next item, or END. Raises a thread's error, after the items before it."""
         with self._has_item:
             while not self.stopped:
@@ -72,10 +74,11 @@ class Producers:
                     self._room += 1
                     self._has_room.notify()
                     return self._ready.pop(self.taken - 1)
-                if self._error or not self._running:
+                is_due = self._error is not None and self._failed_ticket <= self.taken
+                if is_due or not self._running:
                     break
                 self._has_item.wait()
-            if self._error:
+            if self._error is not None:
                 self._error_was_raised = True
                 raise self._error
             self.finished = not self.stopped
@@ -102,7 +105,7 @@ class Producers:
         return stuck
 
     def raise_unseen_error(self) -> None:
-        if self._error and not self._error_was_raised:
+        if self._error is not None and not self._error_was_raised:
             self._error_was_raised = True
             raise self._error
 
@@ -110,9 +113,6 @@ class Producers:
         try:
             while self._reserve() and self._produce():
                 pass
-        except BaseException as error:
-            with self._has_item:
-                self._error = self._error or error
         finally:
             with self._has_item:
                 self._running -= 1
@@ -121,7 +121,7 @@ class Producers:
     def _reserve(self) -> bool:
         """Claims a place before an item is made, so that items in the making count too."""
         with self._has_room:
-            while not (self.stopped or self._error or self._source_ended):
+            while not (self.stopped or self.failed or self._source_ended):
                 if self._room:
                     self._room -= 1
                     return True
@@ -129,17 +129,23 @@ class Producers:
             return False
 
     def _produce(self) -> bool:
+        """Makes one item, and returns whether there may be more."""
+        ticket = None
         try:
-            ticket, item = self._next_item()
+            if self._turn is None:
+                item = self._fetch()
+            else:
+                with self._turn:
+                    ticket, self._tickets = self._tickets, self._tickets + 1
+                    item = self._fetch_in_turn()
+            item = self._transformed(item)
         except StopIteration:
             with self._has_room:
                 self._room += 1
             return False
-        if self._transform:
-            try:
-                item = self._transform(item)
-            except StopIteration as error:
-                raise RuntimeError("map_fn raised StopIteration; only a source may.") from error
+        except BaseException as error:
+            self._fail(error, ticket or 0)  # Without an order, no item comes before it.
+            return False
         with self._has_item:
             if ticket is None:
                 ticket, self._tickets = self._tickets, self._tickets + 1
@@ -147,19 +153,26 @@ class Producers:
             self._has_item.notify_all()
         return True
 
-    def _next_item(self) -> tuple[int | None, Any]:
-        if self._turn is None:
-            return None, self._fetch()
-        with self._turn:
-            if self.stopped or self._source_ended:
-                raise StopIteration
-            try:
-                item = self._fetch()
-            except BaseException:
-                self._source_ended = True
-                raise
-            self._tickets += 1
-            return self._tickets - 1, item
+    def _fetch_in_turn(self) -> Item:
+        if self.stopped or self._source_ended:
+            raise StopIteration
+        try:
+            return self._fetch()
+        except BaseException:
+            self._source_ended = True
+            raise
+
+    def _transformed(self, item: Item) -> Item:
+        try:
+            return item if self._transform is None else self._transform(item)
+        except StopIteration as error:
+            raise RuntimeError("map_fn raised StopIteration; only a source may.") from error
+
+    def _fail(self, error: BaseException, ticket: int) -> None:
+        """Keeps the error of the earliest item, whichever thread failed first."""
+        with self._has_item:
+            if self._error is None or ticket < self._failed_ticket:
+                self._error, self._failed_ticket = error, ticket
 
     def _wake_everyone(self) -> None:
         self._has_room.notify_all()

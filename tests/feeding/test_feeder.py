@@ -11,6 +11,7 @@ import traceback
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -128,6 +129,45 @@ def test_an_error_arrives_with_its_type_and_traceback():
     assert "in decode" in "".join(traceback.format_tb(caught.tb))
 
 
+@pytest.mark.parametrize("culprit", ["map_fn", "source"])
+def test_every_item_before_the_one_that_failed_is_given(culprit):
+    def source():
+        yield from range(3)
+        if culprit == "source":
+            raise KeyError(3)
+        yield from range(3, 9)
+
+    def slow_until_the_fault(number):
+        if number >= 3:
+            time.sleep(0.05 * (number == 3))  # A later item fails sooner.
+            raise KeyError(number)
+        eventually(feeder.should_stop)
+        time.sleep(0.02)
+        return number
+
+    feeder, seen = dd.Feeder(source(), map_fn=slow_until_the_fault, threads=5), []
+    with pytest.raises(KeyError, match="3"):
+        seen.extend(feeder)
+    assert seen == [0, 1, 2]
+
+
+def test_containers_of_any_class_are_stacked_as_tuples_and_dicts():
+    tokens = collections.UserDict(z=[1, 2], a=collections.deque([3, 4]))
+    items = [[tokens, np.ones(1)], ({"a": [5, 6], "z": [7, 8]}, np.ones(1))]
+    (batch,) = dd.Feeder(items, batch_size=2)
+    assert type(batch) is tuple and list(batch[0]) == ["z", "a"]
+    assert [rows.tolist() for rows in batch[0].values()] == [[[1, 2], [7, 8]], [[3, 4], [5, 6]]]
+    assert type(next(dd.Feeder(items[:1], batch_size=1))) is tuple
+    assert next(iter(dd.slices(collections.UserDict(z=[1, 2])))) == {"z": 1}
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.coo_matrix, scipy.sparse.csr_array])
+@pytest.mark.parametrize("map_fn", [None, lambda row: row])
+def test_sparse_rows_stay_sparse(kind, map_fn):
+    batches = dd.Feeder(dd.slices(kind(np.eye(3)), epochs=1), map_fn=map_fn, batch_size=2)
+    assert [b.toarray().tolist() for b in batches] == [[[1, 0, 0], [0, 1, 0]], [[0, 0, 1]]]
+
+
 def test_an_error_that_no_consumer_saw_is_raised_by_join():
     feeder = dd.Feeder([1, 0], map_fn=lambda number: 1 / number)
     assert next(feeder) == 1
@@ -217,6 +257,7 @@ def test_random_stops_and_faults_leave_a_clean_prefix(seed):
         failed = True
     assert seen == list(range(len(seen))) and len(seen) <= min(fault, stop)
     assert failed or not fault < min(stop, 80) - sizes["threads"]
+    assert len(seen) == fault or not fault < 80 <= stop
     assert len(seen) == 80 or min(fault, stop) < 80
 
 
