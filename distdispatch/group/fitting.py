@@ -3,17 +3,24 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.compat.py_datasets import OpenShapes
 from distdispatch.devices import batches
+from distdispatch.devices.batches import Batch
+from distdispatch.feeding.nests import Item
 from distdispatch.group.member import Member
 
-History = dict[str, list[Any]]
+Data: TypeAlias = tuple[Item, ...] | Iterable[Item] | tf.data.Dataset | keras.utils.PyDataset
+History: TypeAlias = dict[str, list[float]]
+Logs: TypeAlias = dict[str, tf.Tensor]
+_Step: TypeAlias = Callable[[Batch], Logs]
+_Steps: TypeAlias = Callable[[Iterator[Batch]], Logs]
 # Steps per call into the graph, where nothing watches single steps. Between calls Python runs, and
 # it runs one thread at a time.
 _FUSED_STEPS = 32
@@ -27,11 +34,11 @@ class Fitter:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._model = member.model
-        self._functions: dict[int, tuple[Callable[..., Any], ...]] = {}
+        self._functions: dict[int, tuple[_Steps, _Steps]] = {}
         self._optimizer = member.model.optimizer
         self._stop = threading.Event()
 
-    def fit(self, source: Any, options: Mapping[str, Any], stop: threading.Event) -> History:
+    def fit(self, source: Data, options: Mapping[str, Any], stop: threading.Event) -> History:
         self._stop, model = stop, self._model
         own_steps = model.steps_per_execution
         options = {"verbose": 0, **options}
@@ -40,14 +47,21 @@ class Fitter:
             for key in ("callbacks", "steps_per_epoch", "verbose", "validation_steps")
         )
         can_fuse = is_arrays(source) and not is_watched and own_steps == 1 and not model.run_eagerly
+        steps = _FUSED_STEPS if can_fuse else own_steps
+        # Several steps in one call would see the open shapes, and not each batch's own.
+        if isinstance(held_out := options.get("validation_data"), keras.utils.PyDataset):
+            options["validation_data"], steps = OpenShapes(held_out), 1
+        if isinstance(source, keras.utils.PyDataset):
+            weights, shuffle = options.get("class_weight"), options.get("shuffle", True)
+            source, steps = OpenShapes(source, weights, shuffle), 1
         try:
             with tf.device(self._member.device):
-                self._install(_FUSED_STEPS if can_fuse else own_steps)
+                self._install(steps)
                 if is_arrays(source):
                     x, y, weights = keras.utils.unpack_x_y_sample_weight(source)
                     given = {} if weights is None else {"sample_weight": weights}
                     return dict(model.fit(x, y, **given, **options).history)
-                if is_for_keras(source):
+                if isinstance(source, tf.data.Dataset | OpenShapes):
                     return dict(model.fit(source, **options).history)
                 return self._fit_batches(source, **options)
         finally:
@@ -73,20 +87,20 @@ class Fitter:
             self._functions[steps] = model.train_function, model.test_function
         model.train_function, model.test_function = map(self._stoppable, self._functions[steps])
 
-    def _guarded(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def _guarded(self, step: _Step) -> _Step:
         member = self._member
         converted = step if self._model.run_eagerly else tf_compat.with_autograph(step)
 
         @tf.autograph.experimental.do_not_convert
-        def guarded(batch: Any) -> Any:
+        def guarded(batch: Batch) -> Logs:
             with member.tracing:
                 member.build(keras.utils.unpack_x_y_sample_weight(batch)[0])
                 return converted(batch)
 
         return guarded
 
-    def _stoppable(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def stoppable(iterator: Any) -> Any:
+    def _stoppable(self, function: _Steps) -> _Steps:
+        def stoppable(iterator: Iterator[Batch]) -> Logs:
             if self._stop.is_set():
                 raise StoppedError
             return function(iterator)
@@ -95,18 +109,18 @@ class Fitter:
 
     def _fit_batches(
         self,
-        source: Iterable[Any],
+        source: Iterable[Item],
         *,
         epochs: int = 1,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
-        callbacks: Any = None,
-        validation_data: Any = None,
-        class_weight: Any = None,
+        callbacks: list[keras.callbacks.Callback] | None = None,
+        validation_data: Data | None = None,
+        class_weight: Mapping[int, float] | None = None,
         shuffle: bool = True,
-        verbose: Any = 0,
+        verbose: int | str = 0,
     ) -> History:
-        """`fit` would drop what it read ahead, and change the type of a source's errors."""
+        """Does what `fit` does, which would drop batches that it read ahead and hide errors."""
         model = self._model
         settings = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch}
         hooks = keras.callbacks.CallbackList(
@@ -134,13 +148,10 @@ class Fitter:
                 if model.stop_training:
                     break
             if validation_data is not None:
-                held_out = validation_data if is_arrays(validation_data) else [validation_data]
-                results = model.evaluate(
-                    *held_out[:2],
-                    sample_weight=(*held_out, None, None)[2],
-                    verbose=0,
-                    return_dict=True,
+                x, y, weights = keras.utils.unpack_x_y_sample_weight(
+                    validation_data if is_arrays(validation_data) else (validation_data,)
                 )
+                results = model.evaluate(x, y, sample_weight=weights, verbose=0, return_dict=True)
                 logs = {**logs, **{f"val_{key}": value for key, value in results.items()}}
             hooks.on_epoch_end(epoch, logs)
             if model.stop_training:
@@ -148,11 +159,11 @@ class Fitter:
         hooks.on_train_end(logs)
         return dict(model.history.history)
 
-    def _passes(self, source: Iterable[Any]) -> Iterator[Any]:
+    def _passes(self, source: Iterable[Item]) -> Iterator[Item]:
         while True:
             yield from self._one_pass(source)
 
-    def _one_pass(self, source: Iterable[Any]) -> Iterator[Any]:
+    def _one_pass(self, source: Iterable[Item]) -> Iterator[Item]:
         is_empty = True
         for batch in source:
             is_empty = False
@@ -161,9 +172,5 @@ class Fitter:
             raise ValueError("Its source is empty, or has ended and cannot be read again.")
 
 
-def is_arrays(source: Any) -> bool:
+def is_arrays(source: Data) -> bool:
     return isinstance(source, tuple)
-
-
-def is_for_keras(source: Any) -> bool:
-    return isinstance(source, (tf.data.Dataset, keras.utils.PyDataset))

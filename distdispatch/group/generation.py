@@ -3,24 +3,26 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Generic, TypeVar
 
 from distdispatch.group.fitting import StoppedError
 
-Job = Callable[[threading.Event], Any]
+Result = TypeVar("Result")
+Job = Callable[[threading.Event], Result]
 
 
-class Generation:
+class Generation(Generic[Result]):
     """Runs the jobs. The last thread to end calls `finish` with the results, or with None."""
 
     def __init__(
-        self, jobs: Mapping[str, Job], finish: Callable[[dict[str, Any] | None], None]
+        self, jobs: Mapping[str, Job[Result]], finish: Callable[[dict[str, Result] | None], None]
     ) -> None:
         self.stop = threading.Event()
         self.done = threading.Event()
         self.error: BaseException | None = None
         self._finish = finish
-        self._results: dict[str, Any] = dict.fromkeys(jobs)
+        self._names = list(jobs)
+        self._results: dict[str, Result] = {}
         self._running = len(jobs)
         self._lock = threading.Lock()
         self._threads = [
@@ -44,11 +46,11 @@ class Generation:
     def unfinished(self) -> list[str]:
         return [
             name
-            for name, thread in zip(self._results, self._threads, strict=True)
+            for name, thread in zip(self._names, self._threads, strict=True)
             if thread.is_alive()
         ]
 
-    def _run(self, name: str, job: Job) -> None:
+    def _run(self, name: str, job: Job[Result]) -> None:
         try:
             self._results[name] = job(self.stop)
         except StoppedError:
@@ -62,11 +64,12 @@ class Generation:
             if self._running:
                 return
         try:
-            self._finish(None if None in self._results.values() else self._results)
+            has_all = len(self._results) == len(self._names)
+            self._finish({name: self._results[name] for name in self._names} if has_all else None)
         except BaseException as error:
             self.error = self.error or error
         finally:
-            self._results = dict.fromkeys(self._results)
+            self._results = {}  # They hold copies of the weights.
             self.done.set()
 
 

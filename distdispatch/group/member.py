@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -16,15 +15,22 @@ from distdispatch.compat import layer_places
 from distdispatch.compat import layers as layers_compat
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import batches
+from distdispatch.devices.batches import Batch
 from distdispatch.engines.tracing import Traces
+from distdispatch.feeding.nests import Item
 from distdispatch.weights.formats.detect import open_weights
 
 # Values by variable id. Tensors never change, so a snapshot can be read while training goes on.
 Snapshot = dict[int, tf.Tensor]
+Store = MutableMapping[str, np.ndarray]
 
 
 class Member:
-    """Attributes: `tracing` guards Python calls of the model, which keep state on its layers."""
+    """A model and its device.
+
+    Attributes:
+        tracing: Held around Python calls of the model, which keep state on its layers.
+    """
 
     def __init__(self, name: str, model: keras.Model, device: str) -> None:
         self.name = name
@@ -33,7 +39,7 @@ class Member:
         self.tracing = threading.RLock()
         # The values that variables had when they were made, for snapshots older than they are.
         self._initial: Snapshot = {}
-        self._served: list[Any] = []
+        self._served: list[keras.Variable] = []
         self._traces = Traces(self._forward)
         self._is_built = False
         if all(layer.built for _, layer in layer_places.walk(model)):
@@ -41,23 +47,20 @@ class Member:
                 self._adopt_variables()
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[keras.Variable]:
         return [*self.model.variables, *(v for o in self._optimizers for v in o.variables)]
 
     @property
-    def _optimizers(self) -> list[Any]:
+    def _optimizers(self) -> list[keras.Optimizer]:
         return [o for o in list(vars(self.model).values()) if isinstance(o, keras.Optimizer)]
 
-    def build(self, x: Any) -> None:
+    def build(self, x: Batch) -> None:
         """Makes a subclassed model's variables, outside any graph and before any is changed."""
         with self.tracing, tf.init_scope(), tf.device(self.device):
             if self._is_built:
                 return
             if type(self.model).call is not keras.Model.call:
-                inputs = tf.nest.map_structure(
-                    lambda t: keras.KerasTensor([None, *t.shape[1:]], t.dtype.name), x
-                )
-                self.model(inputs)
+                self.model(tf.nest.map_structure(_symbolic, x))
             self._adopt_variables()
 
     def snapshot(self) -> Snapshot:
@@ -76,15 +79,16 @@ class Member:
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
-        for variable, value in self._values(snapshot, self.variables):
-            variable.assign(value)
+        with tf.device(self.device):
+            for variable, value in self._values(snapshot, self.variables):
+                variable.assign(value)
 
-    def predict(self, snapshot: Snapshot, x: Any) -> Any:
+    def predict(self, snapshot: Snapshot, x: Item) -> Item:
         batch = batches.as_tensors(x, f"The input of model {self.name!r}")
         if not self._is_built:
             self.build(batch)
-        values = tuple(value for _, value in self._values(snapshot, self._served))
         with tf.device(self.device):
+            values = tuple(value for _, value in self._values(snapshot, self._served))
             outputs = self._traces(batch, values)
         return tf.nest.map_structure(lambda output: output.numpy(), outputs)
 
@@ -92,12 +96,12 @@ class Member:
         self._require_built()
         saver = threading.current_thread()
 
-        def from_snapshot(save_own: Callable[[Any], None], store: Any) -> None:
+        def from_snapshot(save_own: Callable[[Store], None], store: Store) -> None:
             with scope if threading.current_thread() is saver else contextlib.nullcontext():
                 save_own(store)
 
         # The scope cannot be around all of save_weights, which makes variables of its own.
-        with self.tracing, contextlib.ExitStack() as stack:
+        with self.tracing, tf.device(self.device), contextlib.ExitStack() as stack:
             scope = keras.StatelessScope(self._values(snapshot, self.variables))
             inner = [o for outer in self._optimizers for o in keras_compat.inner_optimizers(outer)]
             layers = {id(layer): layer for _, layer in layer_places.walk(self.model)}.values()
@@ -116,7 +120,7 @@ class Member:
         layers = {name.rpartition("vars/")[0].rstrip("/") for name in stored}
         if extra := layers - set(layers_compat.saved_layout(self.model)[0]):
             raise ValueError(f"{path} holds layers that the model lacks, such as {min(extra)!r}.")
-        with self.tracing:
+        with self.tracing, tf.device(self.device):
             self.model.load_weights(path)
 
     def refresh(self) -> bool:
@@ -124,8 +128,9 @@ class Member:
         keeping = [
             layer for _, layer in layer_places.walk(self.model) if hasattr(layer, "finalize_state")
         ]
-        for layer in keeping:
-            layer.finalize_state()
+        with tf.device(self.device):
+            for layer in keeping:
+                layer.finalize_state()
         if keeping:
             self._traces = Traces(self._forward)
         return bool(keeping)
@@ -139,12 +144,14 @@ class Member:
         self._initial = self.snapshot()
         self._is_built = True
 
-    def _values(self, snapshot: Snapshot, variables: list[Any]) -> list[tuple[Any, Any]]:
-        # What neither knows is the state of an optimizer that a train_step of its own has built.
+    def _values(
+        self, snapshot: Snapshot, variables: list[keras.Variable]
+    ) -> list[tuple[keras.Variable, tf.Tensor]]:
+        # An own train_step may have built an optimizer since. Its state started as zeros.
         found = [(v, snapshot.get(id(v), self._initial.get(id(v)))) for v in variables]
         return [(v, tf.zeros(v.shape, v.dtype) if value is None else value) for v, value in found]
 
-    def _forward(self, x: Any, values: tuple[tf.Tensor, ...]) -> Any:
+    def _forward(self, x: Batch, values: tuple[tf.Tensor, ...]) -> Batch:
         # The scope makes this thread alone see other values in the variables.
         with self.tracing, keras.StatelessScope(list(zip(self._served, values, strict=True))):
             return tf_compat.with_autograph(keras_compat.forward)(self.model, x, False)
@@ -155,3 +162,8 @@ class Member:
                 f"Model {self.name!r} is not built, so it has no weights yet. Call predict on a "
                 "batch first."
             )
+
+
+def _symbolic(tensor: tf.Tensor | tf.SparseTensor) -> keras.KerasTensor:
+    is_sparse = isinstance(tensor, tf.SparseTensor)
+    return keras.KerasTensor([None, *tensor.shape[1:]], tensor.dtype.name, sparse=is_sparse)

@@ -17,11 +17,14 @@ import keras
 
 from distdispatch.devices.local import Devices
 from distdispatch.feeding import Feeder, feeder
+from distdispatch.feeding.nests import Item
 from distdispatch.group import folder, placing
-from distdispatch.group.fitting import Fitter, History
+from distdispatch.group.fitting import Data, Fitter, History
 from distdispatch.group.generation import Generation
 from distdispatch.group.member import Snapshot
 from distdispatch.text import listing, suggestion
+
+Trained = tuple[History, Snapshot]
 
 _logger = logging.getLogger("distdispatch")
 _GRACE_SECONDS = 10.0
@@ -32,7 +35,7 @@ _open_groups: "weakref.WeakSet[ModelGroup]" = weakref.WeakSet()
 class Prediction:
     """A model's output as NumPy arrays, and the generation whose weights gave it."""
 
-    value: Any
+    value: Item
     generation: int
 
 
@@ -47,14 +50,29 @@ class ModelGroup:
     Args:
         models: Maps names to compiled Keras models, or to functions that build one.
         devices: As for `mirrored_strategy`. The models take them in turn.
+
+    Raises:
+        TypeError: A model is no Keras model.
+        ValueError: A model is not compiled or was built in a strategy's scope, or two share
+            variables, an optimizer or a metric.
+
+    >>> def build():
+    ...     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    ...     model.compile("sgd", "mse")
+    ...     return model
+    >>> x = np.ones((8, 2), "float32")
+    >>> with dd.ModelGroup({"sum": build}) as group:
+    ...     group.learn((x, x.sum(1)), epochs=2)
+    ...     len(group.wait()["sum"]["loss"]), group.predict("sum", x).generation
+    (2, 1)
     """
 
-    def __init__(self, models: Mapping[str, Any], *, devices: Devices = None) -> None:
+    def __init__(self, models: Mapping[str, placing.Buildable], *, devices: Devices = None) -> None:
         self._members = placing.place(models, devices)
         self._fitters = {name: Fitter(member) for name, member in self._members.items()}
         # Replaced as a whole, so that readers need no lock.
         self._served = _Served(0, {name: {} for name in self._members})
-        self._training: Generation | None = None
+        self._training: Generation[Trained] | None = None
         self._histories: dict[str, History] = {}
         self._lock = threading.RLock()
         self._is_closed = False
@@ -80,7 +98,7 @@ class ModelGroup:
         """Each model's device."""
         return {name: member.device for name, member in self._members.items()}
 
-    def learn(self, data: Any, **fit_options: Any) -> None:
+    def learn(self, data: Data | Mapping[str, Data], **fit_options: Any) -> None:
         """Starts one generation, and returns at once.
 
         Args:
@@ -88,6 +106,11 @@ class ModelGroup:
                 trained. One value alone is given to all.
             **fit_options: For Keras's `fit`. `validation_data` and `callbacks` may map names to
                 values; otherwise each model gets shallow copies of the callbacks.
+
+        Raises:
+            RuntimeError: A generation is under way, or the group is closed.
+            TypeError: Some data is neither `(x, y)` nor a source of batches.
+            ValueError: A name is unknown, or two models share a source that can be read only once.
         """
         sources = dict(data) if isinstance(data, Mapping) else dict.fromkeys(self._members, data)
         with self._lock:
@@ -100,14 +123,28 @@ class ModelGroup:
             }
             self._training = Generation(jobs, self._finish)
 
-    def predict(self, name: str, x: Any) -> Prediction:
-        """Calls a model with the last finished generation's weights, from any thread."""
+    def predict(self, name: str, x: Item) -> Prediction:
+        """Calls a model with the last finished generation's weights, from any thread.
+
+        Args:
+            name: The model.
+            x: One batch of inputs: arrays, tensors or SciPy's sparse rows, in any nest.
+
+        Raises:
+            ValueError: The name is unknown, or the arrays differ in their number of rows.
+        """
         served = self._served
         member = self._members[self._known([name])[0]]
         return Prediction(member.predict(served.snapshots[name], x), served.generation)
 
     def wait(self, timeout: float | None = None) -> dict[str, History]:
-        """Waits for the generation, and returns its histories or raises its error."""
+        """Waits for the generation, and returns each model's history.
+
+        Raises:
+            TimeoutError: Some models still train after `timeout` seconds. They go on.
+            FloatingPointError: Training made a weight NaN or infinite.
+            Exception: Whatever a model's training raised, with that model's name.
+        """
         training = self._training
         if training and not training.wait(timeout):
             raise TimeoutError(
@@ -121,7 +158,11 @@ class ModelGroup:
     def save_weights(
         self, directory: str | os.PathLike[str], names: Iterable[str] | None = None
     ) -> None:
-        """Saves the served generation as a `.weights.h5` per model, all or nothing, at any time."""
+        """Saves the served generation as a `.weights.h5` per model, all or nothing, at any time.
+
+        Raises:
+            ValueError: A name is unknown, or a model is not built yet.
+        """
         served = self._served
         writers = {
             n: functools.partial(self._members[n].save, served.snapshots[n])
@@ -132,7 +173,13 @@ class ModelGroup:
     def load_weights(
         self, directory: str | os.PathLike[str], names: Iterable[str] | None = None
     ) -> None:
-        """Loads all or nothing. Loading every model also restores `generation`."""
+        """Loads all or nothing. Loading every model also restores `generation`.
+
+        Raises:
+            FileNotFoundError: `directory` holds no saved group.
+            RuntimeError: A generation is under way.
+            ValueError: The folder is damaged, lacks a model, or holds other layers than it has.
+        """
         chosen = self._known(names)
         with self._lock, folder.opened(Path(directory).expanduser(), chosen) as (generation, files):
             self._require_idle("load_weights")
@@ -171,11 +218,11 @@ class ModelGroup:
             self.wait()
 
     def _train(
-        self, name: str, source: Any, options: dict[str, Any], stop: threading.Event
-    ) -> tuple[History, Snapshot]:
+        self, name: str, source: Data, options: dict[str, Any], stop: threading.Event
+    ) -> Trained:
         return self._fitters[name].fit(source, options, stop), self._members[name].finished()
 
-    def _finish(self, results: dict[str, Any] | None) -> None:
+    def _finish(self, results: dict[str, Trained] | None) -> None:
         served = self._served
         self._histories = {name: history for name, (history, _) in (results or {}).items()}
         if results is None:
@@ -196,11 +243,9 @@ class ModelGroup:
         self.wait()  # An error that nobody has seen must not be lost.
 
     def _known(self, names: Iterable[str] | None) -> list[str]:
-        chosen = (
-            [names]
-            if isinstance(names, str)
-            else list(dict.fromkeys(self._members if names is None else names))
-        )
+        if isinstance(names, str):
+            names = [names]
+        chosen = list(dict.fromkeys(self._members if names is None else names))
         for name in chosen:
             if name not in self._members:
                 raise ValueError(
@@ -221,7 +266,7 @@ def _own_options(name: str, options: Mapping[str, Any], models: int) -> dict[str
     return own
 
 
-def _unshared(sources: dict[str, Any]) -> dict[str, Any]:
+def _unshared(sources: dict[str, Data]) -> dict[str, Data]:
     """Two models that read one stream would each get half of it."""
     uses = collections.Counter(map(id, sources.values()))
     for name, source in sources.items():
@@ -242,9 +287,9 @@ def _unshared(sources: dict[str, Any]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class _OwnPasses:
-    source: Any
+    source: Iterable[Item]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         return feeder.read_from(self.source, 0)
 
 

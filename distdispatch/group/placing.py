@@ -2,8 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -16,10 +16,12 @@ from distdispatch.devices import local
 from distdispatch.group.member import Member
 from distdispatch.registry import as_registry
 
+Buildable: TypeAlias = keras.Model | Callable[[], keras.Model]
+
 _logger = logging.getLogger("distdispatch")
 
 
-def place(models: Mapping[str, Any], devices: local.Devices) -> dict[str, Member]:
+def place(models: Mapping[str, Buildable], devices: local.Devices) -> dict[str, Member]:
     versions.require_keras_3()
     registry = as_registry(models)
     if devices is None and tf_compat.has_started() and not local.gpu_count():
@@ -37,7 +39,7 @@ def place(models: Mapping[str, Any], devices: local.Devices) -> dict[str, Member
     return {name: Member(name, *where) for name, where in placed.items()}
 
 
-def _check(name: str, model: Any) -> None:
+def _check(name: str, model: object) -> None:
     versions.refuse_keras_2(model, f"Model {name!r}")
     if not isinstance(model, keras.Model):
         raise TypeError(
@@ -73,9 +75,9 @@ def _refuse_sharing(models: Mapping[str, keras.Model]) -> None:
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         parts = {
             "variables": [*model.weights, *layers_compat.sublayers(model), model],
-            "an optimizer": [optimizer] * bool(optimizer),
+            "an optimizer": [optimizer] if optimizer else [],
+            "a metric": keras_compat.compiled_metrics(model),
         }
-        parts["a metric"] = keras_compat.compiled_metrics(model)
         for kind, things in parts.items():
             for thing in things:
                 is_stateless = (

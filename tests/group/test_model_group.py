@@ -8,13 +8,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 import tensorflow as tf
 
 import distdispatch as dd
 from tests import toys
 
 X, Y = toys.arrays(rows=40)
-SAMPLE = Path(__file__).parent / "samples" / "group-v1"
+SAMPLE = Path(__file__).parents[1] / "samples" / "group-v1"
 
 
 def build(seed=0, width=4):
@@ -293,3 +294,62 @@ def test_wrong_models_and_names_are_clear_errors():
         for action in (lambda: group.predict("critc", X), lambda: group.learn({"critc": (X, Y)})):
             with pytest.raises(ValueError, match="Did you mean 'critic'"):
                 action()
+
+
+@pytest.mark.parametrize("kind", ["arrays", "feeder"])
+def test_sparse_rows_train_and_are_served_as_dense_ones(kind):
+    def sparse():
+        first = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((3,), sparse=True), first])
+        model.compile("sgd", "mse")
+        return model
+
+    dense, alone = X * (X > 0), sparse()
+    rows = scipy.sparse.csr_matrix(dense)
+    fed = dd.Feeder(dd.slices((rows, Y), epochs=1), batch_size=32)
+    alone.fit(dense, Y, shuffle=False, verbose=0)
+    with dd.ModelGroup({"a": sparse}) as group:
+        group.learn((rows, Y) if kind == "arrays" else fed, shuffle=False)
+        group.wait()
+        for count, form in [(40, scipy.sparse.csr_matrix), (3, scipy.sparse.coo_array)]:
+            found = group.predict("a", form(dense[:count])).value
+            toys.assert_close([found], [alone(dense[:count])])
+
+
+class Sentences(keras.utils.PyDataset):
+    """Keras looks at the first two batches, which are equally long."""
+
+    LENGTHS = (2, 2, 3, 4, 5, 6)
+
+    def __len__(self):
+        return len(self.LENGTHS)
+
+    def __getitem__(self, index):
+        x = np.random.default_rng(index).normal(size=(4, self.LENGTHS[index], 3)).astype("f")
+        return x, x.sum(-1, keepdims=True)
+
+
+class Tagger(keras.Model):
+    def __init__(self, **options):
+        super().__init__()
+        self.lengths = []
+        self.dense = keras.layers.Dense(1, kernel_initializer="zeros")
+        self.compile("sgd", "mse", **options)
+
+    def call(self, x):
+        self.lengths.append(x.shape[1])
+        return self.dense(x)
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 4])
+def test_batches_of_new_lengths_train_and_cause_no_new_trace(steps_per_execution):
+    alone = Tagger()
+    for index in range(len(Sentences())):
+        alone.train_on_batch(*Sentences()[index])
+    with dd.ModelGroup({"a": Tagger(steps_per_execution=steps_per_execution)}) as group:
+        group.learn(Sentences(), shuffle=False, validation_data=Sentences())
+        assert len(group.wait()["a"]["val_loss"]) == 1
+        for index in range(len(Sentences())):
+            group.predict("a", Sentences()[index][0])
+        assert set(group.models["a"].lengths) == {2, None}
+        toys.assert_close(group.models["a"].get_weights(), alone.get_weights(), 1e-6)
