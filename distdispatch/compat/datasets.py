@@ -1,11 +1,19 @@
-"""The inside of tf.data's datasets and iterators."""
+"""The inside of tf.data's datasets and iterators. A stage is one dataset in a pipeline."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+# Some datasets are only a front for another one, which these attributes hold.
+_FRONTS = ("_impl", "_mapped_dataset")
+_SETTINGS = (
+    *("batch_size", "drop_remainder", "buffer_size", "count", "num_shards", "index", "seed"),
+    *("seed2", "reshuffle_each_iteration", "rerandomize", "cycle_length", "block_length"),
+    *("start", "stop", "step", "size", "shift", "stride", "deterministic"),
+)
 
 
 def length_of(dataset: tf.data.Dataset) -> float | None:
@@ -17,7 +25,7 @@ def length_of(dataset: tf.data.Dataset) -> float | None:
     return None if size == tf.data.UNKNOWN_CARDINALITY else size
 
 
-def flat_reader(iterator: Any) -> Callable[[], Sequence[tf.Tensor]]:
+def flat_reader(iterator: tf.data.Iterator) -> Callable[[], Sequence[tf.Tensor]]:
     """Reads a tf.data iterator without rebuilding each batch's nest, the slow part of `next`."""
     return functools.partial(
         tf.raw_ops.IteratorGetNext,
@@ -27,7 +35,7 @@ def flat_reader(iterator: Any) -> Callable[[], Sequence[tf.Tensor]]:
     )
 
 
-def save_position(iterator: Any) -> bytes:
+def save_position(iterator: tf.data.Iterator) -> bytes:
     """Returns a tf.data iterator's state. The public way writes files, one set per iterator."""
     state = tf.raw_ops.SerializeIterator(
         resource_handle=iterator._iterator_resource,
@@ -36,44 +44,69 @@ def save_position(iterator: Any) -> bytes:
     return bytes(tf.io.serialize_tensor(state).numpy())
 
 
-def restore_position(iterator: Any, state: bytes) -> None:
+def restore_position(iterator: tf.data.Iterator, state: bytes) -> None:
     tf.raw_ops.DeserializeIterator(
         resource_handle=iterator._iterator_resource,
         serialized=tf.io.parse_tensor(state, tf.variant),
     )
 
 
-def dataset_traits(dataset: Any) -> tuple[set[str], bool]:
-    """Returns the stateful ops in a dataset's functions, and whether a stage is random by itself.
-
-    The public way is to serialise the dataset, which copies all of its arrays.
-    """
-    ops, unseeded = set(), False
-    for stage in _stages(dataset):
-        for wrapper in stage._functions():
-            graph = wrapper.function.graph.as_graph_def()
-            nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-            ops |= {node.op for node in nodes}
-        if hasattr(stage, "_seed2"):
-            unseeded |= not (int(stage._seed) or int(stage._seed2))
-        unseeded |= getattr(stage, "_deterministic", None) == "false"
-    return ops, unseeded or dataset.options().deterministic is False
-
-
-def shuffles_in(dataset: Any) -> list[Any]:
-    """The stages of a dataset that shuffle anew in each epoch."""
-    return [s for s in _stages(dataset) if getattr(s, "_reshuffle_each_iteration", False)]
-
-
-def open_shuffles(position: bytes) -> int:
-    """How many shuffles, at least, have their epoch count in a saved position."""
-    return position.count(b"epoch_num_random_samples")
-
-
-def _stages(dataset: Any) -> list[Any]:
-    found, waiting = {}, [dataset]
+def stages_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Every stage once, from the last one on. Saved positions list shuffles in this order."""
+    found: dict[tf.data.Dataset, None] = {}
+    waiting = [_behind_front(dataset)]
     while waiting:
-        if id(stage := waiting.pop()) not in found:
-            found[id(stage)] = stage
-            waiting += stage._inputs()
-    return list(found.values())
+        if (stage := waiting.pop()) not in found:
+            found[stage] = None
+            waiting += inputs_of(stage)
+    return list(found)
+
+
+def inputs_of(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return [_behind_front(dataset) for dataset in stage._inputs()]
+
+
+def kind_of(stage: tf.data.Dataset) -> str:
+    """A stage's class in short, such as "Shuffle" or "ParallelMap"."""
+    return type(stage).__name__.lstrip("_").removesuffix("Dataset")
+
+
+def settings_of(stage: tf.data.Dataset) -> dict[str, int]:
+    """The numbers and switches that a stage was made with, by their arguments' names."""
+    settings = {}
+    for name in _SETTINGS:
+        value = getattr(stage, f"_{name}", None)
+        if isinstance(value, str):
+            settings[name] = int(value != "false")
+        elif isinstance(value, int) or (isinstance(value, tf.Tensor) and value.shape.rank == 0):
+            settings[name] = int(value)
+    if kind_of(stage) == "Shuffle":
+        settings.setdefault("reshuffle_each_iteration", True)  # It was given as None.
+    return settings
+
+
+def cache_file_of(stage: tf.data.Dataset) -> bytes:
+    """The path that a cache was given. It is empty for a cache in memory."""
+    return bytes(stage._filename.numpy())
+
+
+def nodes_of(stage: tf.data.Dataset) -> list[NodeDef]:
+    """The ops of a stage's functions. Serialising the dataset would copy all of its arrays."""
+    nodes = []
+    for wrapper in stage._functions():
+        graph = wrapper.function.graph.as_graph_def()
+        nodes += [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    return nodes
+
+
+def hides_stages(stage: tf.data.Dataset) -> bool:
+    """Whether a stage reads datasets that are not among its inputs, as a closure over one does."""
+    captured = [t for wrapper in stage._functions() for t in wrapper.function.captured_inputs]
+    return kind_of(stage) == "Variant" or any(tensor.dtype == tf.variant for tensor in captured)
+
+
+def _behind_front(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    for name in _FRONTS:
+        if isinstance(inner := getattr(dataset, name, None), tf.data.Dataset):
+            return _behind_front(inner)
+    return dataset

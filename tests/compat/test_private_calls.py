@@ -52,19 +52,13 @@ def test_a_position_moves_to_another_iterator():
     assert int(data_compat.flat_reader(second)()[0]) == 1
 
 
-def test_random_stages_of_a_dataset_are_found():
-    tf.random.set_seed(None)
+def test_the_stages_of_a_dataset_show_their_settings_and_ops():
     numbers = tf.data.Dataset.range(5)
-    assert data_compat.dataset_traits(numbers.shuffle(5).batch(2))[1]
-    assert not data_compat.dataset_traits(numbers.shuffle(5, seed=1))[1]
-    assert (
-        "RandomUniform"
-        in data_compat.dataset_traits(numbers.map(lambda _: tf.random.uniform([])))[0]
-    )
-    twice = numbers.shuffle(5).shuffle(5)
-    assert len(data_compat.shuffles_in(twice.batch(2))) == 2
-    for stage, expected in [(numbers, 0), (numbers.shuffle(5), 1)]:
-        assert data_compat.open_shuffles(data_compat.save_position(iter(stage))) == expected
+    dataset = numbers.shuffle(4, seed=1).map(lambda _: tf.random.uniform([]))
+    mapped, shuffled, source = data_compat.stages_of(dataset)
+    assert source is numbers and data_compat.kind_of(shuffled) == "Shuffle"
+    assert data_compat.settings_of(shuffled)["buffer_size"] == 4
+    assert "RandomUniform" in [node.op for node in data_compat.nodes_of(mapped)]
 
 
 def test_a_keras_variable_is_stored_elsewhere_for_a_while():

@@ -4,14 +4,14 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
 from distdispatch.feeding import feeder
-from distdispatch.training.data.stream import SKIPS, SourceStream, State
+from distdispatch.feeding.nests import Item
+from distdispatch.training.data.stream import SKIPS, Source, SourceStream, State
 
 _END = object()
 _EPOCHS_REMEMBERED = 1024
@@ -20,10 +20,13 @@ _EPOCHS_REMEMBERED = 1024
 class PythonStream(SourceStream):
     """A Feeder, a `keras.utils.PyDataset` or any other iterable."""
 
-    def __init__(self, label: str, repeats: bool, source: Any) -> None:
+    def __init__(self, label: str, repeats: bool, source: Source) -> None:
         super().__init__(label, repeats, may_block=type(source) not in (list, tuple))
         self._source = source
         self._is_indexed = isinstance(source, keras.utils.PyDataset)
+        self._fingerprint = "PyDataset" if self._is_indexed else feeder.outline(source)
+        if self._is_indexed or feeder.is_seekable(source):
+            self._fingerprint += f", length {self.length}"
         self._go_to(taken=0, epoch=0, offset=0)
 
     @property
@@ -41,27 +44,36 @@ class PythonStream(SourceStream):
         return None if feeder.is_seekable(self._source) else SKIPS
 
     def save(self) -> tuple[State, bytes | None]:
+        state = {"taken": self.taken, "source": self._fingerprint}
         # The reading thread may be epochs ahead of the batches that were handed out.
         for epoch, start in reversed(self._epoch_starts.copy()):
             if start <= self.taken:
-                return {"taken": self.taken, "epoch": epoch, "offset": self.taken - start}, None
-        return {"taken": self.taken}, None
+                return {**state, "epoch": epoch, "offset": self.taken - start}, None
+        return state, None
 
     def restore(self, state: State, position: bytes | None) -> None:
-        if "epoch" in state and (self._is_indexed or feeder.is_seekable(self._source)):
+        taken, place = state["taken"], (state.get("epoch"), state.get("offset"))
+        if state.get("source", self._fingerprint) != self._fingerprint or "parts" in state:
+            self._report_change()
+            length = self.length
+            is_folded = self.repeats and length and length != math.inf
+            place = divmod(taken, int(length or 1)) if is_folded else (0, taken)
+        epoch, offset = place
+        is_seekable = self._is_indexed or feeder.is_seekable(self._source)
+        if is_seekable and epoch is not None and offset is not None:
             self._forget_waiting()
-            for _ in range(state["epoch"] if self._is_indexed else 0):
+            for _ in range(epoch if self._is_indexed else 0):
                 self._source.on_epoch_begin()
                 self._source.on_epoch_end()
-            self._go_to(state["taken"], state["epoch"], state["offset"])
+            self._go_to(taken, epoch, offset)
         elif feeder.has_order(self._source):
-            while self.taken < state["taken"] and self._waiting:
-                self.next()
-            while self.taken < state["taken"] and self._next_raw() is not None:
+            while self.taken < taken and self._waiting and self.next() is not None:
+                pass
+            while self.taken < taken and self._next_raw() is not None:
                 self.taken += 1
 
     def _go_to(self, taken: int, epoch: int, offset: int) -> None:
-        self._batches: Iterator[Any] | None = None
+        self._batches: Iterator[Item] | None = None
         self.taken = self._batches_read = taken
         self._epoch, self._offset = epoch, offset
         self._epoch_starts = collections.deque([(epoch, taken - offset)], _EPOCHS_REMEMBERED)
@@ -71,7 +83,7 @@ class PythonStream(SourceStream):
             batch = self._next_raw()
         return None if batch is None else batches.as_tensors(batch, self._subject)
 
-    def _next_raw(self) -> Any:
+    def _next_raw(self) -> Item:
         while True:
             self._batches = self._batches or self._open(self._offset)
             try:
@@ -96,7 +108,7 @@ class PythonStream(SourceStream):
             self._batches, self._epoch, self._offset = None, self._epoch + 1, 0
             self._epoch_starts.append((self._epoch, self._batches_read))
 
-    def _open(self, start: int) -> Iterator[Any]:
+    def _open(self, start: int) -> Iterator[Item]:
         if not self._is_indexed:
             return feeder.read_from(self._source, start * feeder.is_restartable(self._source))
         source = self._source

@@ -14,12 +14,14 @@ class Read(Generic[T]):
 
     def __init__(self, function: Callable[[], T]) -> None:
         self._function = function
+        self.has_value = False
         self._error: BaseException | None = None
         self.done = threading.Event()
 
     def run(self) -> None:
         try:
             self._value = self._function()
+            self.has_value = self._value is not None
         except BaseException as error:
             self._error = error
         self.done.set()

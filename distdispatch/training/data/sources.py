@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,11 +14,11 @@ from distdispatch.feeding import feeder
 from distdispatch.text import listing, suggestion
 from distdispatch.training.data.dataset_stream import DatasetStream
 from distdispatch.training.data.python_stream import PythonStream
-from distdispatch.training.data.stream import ShardedStream, Stream
+from distdispatch.training.data.stream import ShardedStream, Source, Stream
 
 
 def open_streams(
-    data: Any,
+    data: Source | Mapping[str, Source],
     names: Sequence[str],
     replicas: Replicas,
     *,
@@ -30,15 +29,13 @@ def open_streams(
 ) -> dict[str, Stream]:
     """Returns `{entry: stream}`. Entries that share a source share one stream."""
 
-    def stream_of(source: Any, label: str, shards: int) -> Stream:
+    def stream_of(source: Source, label: str, shards: int) -> Stream:
         _check(source, label, must_end)
         if isinstance(source, tf.data.Dataset):
-            # Chained shuffles must train in the same order whether or not the run is saved.
-            is_chained = not must_end and len(data_compat.shuffles_in(source)) > 1
-            return DatasetStream(label, repeats, source, shards, is_saved or is_chained)
+            return DatasetStream(label, repeats, source, shards, is_trained=not must_end)
         return PythonStream(label, repeats, source)
 
-    def opened(source: Any, label: str) -> Stream:
+    def opened(source: Source, label: str) -> Stream:
         if not callable(source) or isinstance(source, Iterable):
             return stream_of(source, label, replicas.count)
         worker, workers = replicas.place
@@ -65,7 +62,7 @@ def open_streams(
     return streams
 
 
-def _check(source: Any, label: str, must_end: bool) -> None:
+def _check(source: Source, label: str, must_end: bool) -> None:
     arrays = (np.ndarray, tf.Tensor)
     if isinstance(source, arrays) or (
         isinstance(source, tuple) and source and any(isinstance(part, arrays) for part in source)
@@ -84,7 +81,7 @@ def _check(source: Any, label: str, must_end: bool) -> None:
         raise ValueError(f"{label} never ends. Use epochs=1 for slices, and no repeat().")
 
 
-def _is_endless(source: Any) -> bool:
+def _is_endless(source: Source) -> bool:
     if isinstance(source, tf.data.Dataset):
         return data_compat.length_of(source) == math.inf
     if isinstance(source, keras.utils.PyDataset):

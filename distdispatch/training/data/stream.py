@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,9 +14,13 @@ from distdispatch.devices.batches import Batch, LocalBatches, Specs
 from distdispatch.engines.tracing import specs_of
 from distdispatch.training.data.reading import Read, ReadingThread
 
+_logger = logging.getLogger("distdispatch")
 SKIPS = "is read again from its start on resume, which is exact only if it repeats its batches"
 _POLL_SECONDS = 0.05
 
+# What users pass is told apart at run time: a dataset, a PyDataset, any iterable or sequence of
+# batches, or a function from an InputContext to one of those.
+Source: TypeAlias = Any
 State: TypeAlias = dict[str, Any]  # JSON
 IsCancelled: TypeAlias = Callable[[], bool]
 
@@ -30,14 +35,17 @@ class Stream(abc.ABC):
     Attributes:
         label: Names the source in messages.
         repeats: Whether the source starts again when it ends.
+        may_block: Whether the source runs Python code, which may wait for ever. Only `next` can
+            give up such a wait; a read in a graph cannot.
         signature: The specs of every batch, where the source states them.
         taken: The batches handed out so far, less those that were put back.
     """
 
     signature: Specs = None
 
-    def __init__(self, label: str, repeats: bool) -> None:
+    def __init__(self, label: str, repeats: bool, may_block: bool) -> None:
         self.label = label
+        self.may_block = may_block
         self.repeats = repeats
         self.taken = 0
 
@@ -60,7 +68,7 @@ class Stream(abc.ABC):
         """Returns the next batch, or None at the end.
 
         Raises:
-            Cancelled: `cancelled()` turned true while the source's Python code was busy.
+            Cancelled: `cancelled()` turned true while the source was busy.
         """
 
     @abc.abstractmethod
@@ -88,7 +96,7 @@ class Stream(abc.ABC):
         return None
 
     def shuffles(self) -> list[tf.data.Dataset]:
-        """The tf.data shuffles that it reads through."""
+        """The tf.data shuffles whose epochs it shares with any other reader of its source."""
         return []
 
 
@@ -96,9 +104,8 @@ class SourceStream(Stream):
     """Reads one source, and holds the batches that are read but not handed out."""
 
     def __init__(self, label: str, repeats: bool, may_block: bool) -> None:
-        super().__init__(label, repeats)
+        super().__init__(label, repeats, may_block)
         self._subject = f"A batch of {label[0].lower()}{label[1:]}"
-        self._may_block = may_block
         self._waiting: collections.deque[Batch | Read[Batch]] = collections.deque()
         self._thread: ReadingThread | None = None
 
@@ -111,9 +118,8 @@ class SourceStream(Stream):
         return bool(self._waiting)
 
     def request(self, count: int = 1) -> None:
-        while self._may_block and len(self._waiting) < count:
-            self._thread = self._thread or ReadingThread()
-            self._waiting.append(self._thread.start(self._read))
+        while self.may_block and len(self._waiting) < count:
+            self._start_read()
 
     def next(self, cancelled: IsCancelled | None = None) -> Batch:
         return self._take(cancelled)
@@ -131,9 +137,17 @@ class SourceStream(Stream):
         self.put_back(batch)
         return specs_of(batch)
 
+    def _is_slow(self) -> bool:
+        """Whether the next read may take so long that a caller would give it up."""
+        return self.may_block
+
+    def _start_read(self) -> None:
+        self._thread = self._thread or ReadingThread()
+        self._waiting.append(self._thread.start(self._read))
+
     def _take(self, cancelled: IsCancelled | None) -> Batch:
-        if cancelled is not None:
-            self.request()
+        if cancelled is not None and not self._waiting and self._is_slow():
+            self._start_read()
         batch = self._first_waiting(cancelled) if self._waiting else self._read()
         if batch is not None:
             self.taken += 1
@@ -149,15 +163,19 @@ class SourceStream(Stream):
         self._waiting.popleft()
         return first.result()
 
-    def _finish_reads(self) -> None:
-        """Waits until the reading thread has let go of the source."""
-        for read in self._waiting:
-            if isinstance(read, Read):
-                read.done.wait()
+    def _batches_ahead(self) -> int | None:
+        """How far the source is past `taken`, or None while a read has not given a batch."""
+        reads = [read for read in self._waiting if isinstance(read, Read)]
+        return len(self._waiting) if all(read.has_value for read in reads) else None
 
     def _forget_waiting(self) -> None:
-        self._finish_reads()
+        for read in self._waiting:
+            if isinstance(read, Read):
+                read.done.wait()  # The reading thread must let go of the source first.
         self._waiting.clear()
+
+    def _report_change(self) -> None:
+        _logger.warning("%s has changed, so it is skipped forward by count.", self.label)
 
     def _empty(self) -> ValueError:
         return ValueError(f"{self.label} is empty. Give it at least one batch.")
@@ -173,7 +191,7 @@ class ShardedStream(Stream):
     """This worker's own shard of the data. A batch of it holds one batch for each local replica."""
 
     def __init__(self, inner: Stream, local_replicas: int) -> None:
-        super().__init__(inner.label, inner.repeats)
+        super().__init__(inner.label, inner.repeats, inner.may_block)
         self._inner = inner
         self._local_replicas = local_replicas
         self._filler: Batch = None
