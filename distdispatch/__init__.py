@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from distdispatch.layers import RandomChoice
     from distdispatch.policies.planning import plan, probabilities
     from distdispatch.registry import Registry
+    from distdispatch.training.hooks.callbacks import Callback
+    from distdispatch.training.hooks.validation import Validation
     from distdispatch.training.objective import Objective
     from distdispatch.training.reporting.report import Report
     from distdispatch.training.trainer import Trainer
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Callback",
     "Dispatcher",
     "Feeder",
     "FuseReport",
@@ -42,6 +45,7 @@ __all__ = [
     "Result",
     "Source",
     "Trainer",
+    "Validation",
     "cluster_strategy",
     "layers",
     "load_into",
@@ -57,6 +61,7 @@ __all__ = [
 
 _SUBMODULES = ("layers", "policies", "testing")
 _HOMES = {
+    "Callback": "training.hooks.callbacks",
     "Dispatcher": "calling.dispatcher",
     "Feeder": "feeding",
     "FuseReport": "weights.conflicts",
@@ -70,6 +75,7 @@ _HOMES = {
     "Result": "calling.dispatcher",
     "Source": "weights.source",
     "Trainer": "training.trainer",
+    "Validation": "training.hooks.validation",
     "cluster_strategy": "devices.cluster.strategy",
     "load_into": "weights.loading.load",
     "merge": "weights.merging.merge",

@@ -3,10 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distdispatch.policies import Policy
+from distdispatch.training.hooks.validation import Validation
 from distdispatch.training.step.surgery import Combine
+
+if TYPE_CHECKING:
+    from distdispatch.training.hooks.roster import AnyCallback
+    from distdispatch.weights.source import Sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +29,12 @@ class Job:
             to. What it returns, `{name: {metric: value}}`, is added to the evaluation.
         picks_per_step: The Trainer's `picks_per_step`.
         combine_gradients: The Trainer's `combine`.
+        epochs: In place of `steps`, as in `Trainer.train`.
+        validation: The Trainer's `validation`.
+        init_from: The Trainer's `init_from`.
+
+    Raises:
+        ValueError: A field is given that this kind of job does not use, or both steps and epochs.
     """
 
     registry: Mapping[str, Any]
@@ -35,16 +46,27 @@ class Job:
     eval_data: Any = None
     on_result: Callable[[Any], Any] | None = None
     combine: str = "concat"
-    callbacks: Sequence[Callable[[Any], Any]] = ()
+    callbacks: Sequence["AnyCallback"] = ()
     on_finish: Callable[[Path | None], Mapping[str, Mapping[str, Any]] | None] | None = None
     picks_per_step: int = 1
     combine_gradients: Combine = "sum"
+    epochs: float | None = None
+    validation: Validation | None = None
+    init_from: "Sources | None" = None
 
     def __post_init__(self) -> None:
-        for_training = {"eval_data": self.eval_data, "callbacks": self.callbacks or None}
-        for_training["picks_per_step"] = None if self.picks_per_step == 1 else True
-        for_training["combine_gradients"] = None if self.combine_gradients == "sum" else True
-        unused = {"on_result": self.on_result} if self.train else for_training
-        for field, value in unused.items():
-            if value is not None:
+        for_training = {
+            "eval_data": self.eval_data is not None,
+            "callbacks": bool(self.callbacks),
+            "picks_per_step": self.picks_per_step != 1,
+            "combine_gradients": self.combine_gradients != "sum",
+            "epochs": self.epochs is not None,
+            "validation": self.validation is not None,
+            "init_from": self.init_from is not None,
+        }
+        unused = {"on_result": self.on_result is not None} if self.train else for_training
+        for field, is_given in unused.items():
+            if is_given:
                 raise ValueError(f"A Job with train={self.train} does not use {field}. Remove one.")
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("A Job has either steps or epochs. Remove one.")

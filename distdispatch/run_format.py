@@ -8,18 +8,35 @@ import uuid
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
 from distdispatch import atomic
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "run.json"
 CHECKPOINTS = "checkpoints"
+BEST = "best"
 TEMPORARY = ".tmp-"
 _NAME = re.compile(r"step-(\d+)\.zip")
+
+Manifest: TypeAlias = dict[str, Any]  # JSON
+
+
+class Record(TypedDict):
+    """What a manifest says of one variable. Format 1 has the first five fields."""
+
+    name: str
+    role: str
+    entry: str | None
+    shape: list[int]
+    dtype: str
+    key: NotRequired[str]
+    trained: NotRequired[bool]
+    late: NotRequired[bool]
+    settings: NotRequired[list[list[float | None]]]
 
 
 class DamagedError(ValueError):
@@ -34,19 +51,27 @@ def list_checkpoints(directory: Path) -> list[Path]:
     """Returns a run's checkpoints, the newest first."""
     folder = directory / CHECKPOINTS
     paths = [p for p in folder.iterdir() if _NAME.fullmatch(p.name)] if folder.is_dir() else []
-    return sorted(paths, key=lambda path: int(path.stem.partition("-")[2]), reverse=True)
+    return sorted(paths, key=step_of, reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.partition("-")[2])
 
 
 def write_checkpoint(
-    path: Path, manifest: dict[str, Any], arrays: Iterable[np.ndarray], positions: dict[str, bytes]
+    path: Path, manifest: Manifest, arrays: Iterable[np.ndarray], positions: dict[str, bytes]
 ) -> None:
-    """Writes a checkpoint whole or not at all, holding one array in memory at a time."""
+    """Writes a checkpoint whole or not at all."""
     temporary = path.with_name(f"{TEMPORARY}{uuid.uuid4().hex}")
     try:
         with zipfile.ZipFile(temporary, "w") as archive:
             archive.writestr("manifest.json", json.dumps({"format": FORMAT, **manifest}))
             for index, array in enumerate(arrays):
-                archive.writestr(f"variables/{index}", _encoded(array))
+                content = _encoded(array)
+                member = zipfile.ZipInfo(f"variables/{index}")
+                member.file_size = len(content)  # Decides whether it needs ZIP64.
+                with archive.open(member, "w") as file:
+                    file.write(content)
             for key, position in positions.items():
                 archive.writestr(f"positions/{key}", position)
         atomic.publish(temporary, path)
@@ -63,7 +88,7 @@ class Checkpoint:
             self._archive = zipfile.ZipFile(path)
         except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
             raise DamagedError(f"{path} is damaged: {error}.") from None
-        self.manifest: dict[str, Any] = json.loads(self._read("manifest.json"))
+        self.manifest: Manifest = json.loads(self._read("manifest.json"))
         if self.manifest["format"] > FORMAT:
             raise ValueError(
                 f"{path} has format {self.manifest['format']}, and this version reads up to "
@@ -98,7 +123,7 @@ class Checkpoint:
             raise DamagedError(f"{self.path} is damaged: {error}.") from None
 
 
-def _encoded(array: np.ndarray) -> bytes:
+def _encoded(array: np.ndarray) -> bytes | memoryview:
     if array.dtype.kind == "O":
         return json.dumps([text.decode("latin-1") for text in array.ravel()]).encode()
-    return array.tobytes()
+    return array.reshape(-1).view(np.uint8).data  # Unlike tobytes, this makes no copy.

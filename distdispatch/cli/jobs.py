@@ -12,6 +12,7 @@ from distdispatch import atomic
 from distdispatch.calling.dispatcher import Dispatcher
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.summary import Outcome
+from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.cluster.strategy import cluster_strategy, replica_names
 from distdispatch.devices.local import mirrored_strategy
 from distdispatch.devices.replicas import Replicas
@@ -19,8 +20,11 @@ from distdispatch.job import Job
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.training.data.sources import open_streams
+from distdispatch.training.epochs import Lengths
 from distdispatch.training.reporting.progress import show_progress
 from distdispatch.training.trainer import Trainer
+
+_TRAINING_STEPS = 1000
 
 
 def make_strategy(devices: Any, values: flags.FlagValues) -> tf.distribute.Strategy:
@@ -41,8 +45,18 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
     return Replicas(strategy).place[0] == 0
 
 
+def steps_of(job: Job, strategy: tf.distribute.Strategy) -> int | None:
+    """Returns the step to run until, which a policy may need before there is a Trainer."""
+    if job.epochs is None:
+        return _TRAINING_STEPS if job.steps is None and job.train else job.steps
+    replicas = Replicas(strategy)
+    streams = open_streams(job.data, list(job.registry), replicas, repeats=False)
+    return Lengths(streams, Exchange(replicas)).steps_for(job.epochs, job.picks_per_step)
+
+
 def run(
     job: Job,
+    steps: int | None,
     strategy: tf.distribute.Strategy,
     policy: Policy,
     values: flags.FlagValues,
@@ -61,14 +75,16 @@ def run(
 
     runner: Trainer | Dispatcher
     if job.train:
-        for name in ("steps_per_loop", "when_exhausted", "checkpoint_every", "keep"):
-            settings[name] = values[name].value
-        settings |= {"picks_per_step": job.picks_per_step, "combine": job.combine_gradients}
-        runner = Trainer(job.registry, job.data, directory=values.run_dir or None, **settings)
+        runner = _trainer(job, settings, values)
         record_flags()  # Only now is the directory known to be this run's.
-        metrics = runner.train(values.steps, callbacks=job.callbacks, progress=True).metrics
-        planned = runner.planned_counts
-        evaluation = {} if job.eval_data is None else runner.evaluate(job.eval_data)
+        report = runner.train(steps, callbacks=job.callbacks, progress=True)
+        planned, metrics, best = runner.planned_counts, report.metrics, report.best
+        if job.eval_data is not None:
+            evaluation = runner.evaluate(job.eval_data)
+        elif job.validation is not None:
+            evaluation = report.evaluation or runner.evaluate(job.validation.data)
+        else:
+            evaluation = {}
     else:
         if values.when_exhausted == "drop":
             raise UsageError("--when_exhausted=drop needs a job that trains. Use repeat or stop.")
@@ -77,11 +93,30 @@ def run(
         picker = Picker(job.registry, policy, values.seed)
         _dispatch(job, runner, picker, Replicas(strategy), values)
         planned = dict(zip(picker.names, picker.expected_counts(0, runner.step), strict=True))
-        metrics, evaluation = {}, {}
+        metrics, evaluation, best = {}, {}, None
     for name, extra in ((job.on_finish and job.on_finish(directory)) or {}).items():
         evaluation.setdefault(name, {}).update(extra)
-    devices = replica_names(strategy)
-    return Outcome(runner.step, devices, values.engine, runner.counts, planned, metrics, evaluation)
+    where = replica_names(strategy), values.engine
+    return Outcome(
+        runner.step, *where, runner.counts, planned, metrics, evaluation, best, directory
+    )
+
+
+def _trainer(job: Job, settings: dict[str, Any], values: flags.FlagValues) -> Trainer:
+    return Trainer(
+        job.registry,
+        job.data,
+        steps_per_loop=values.steps_per_loop,
+        when_exhausted=values.when_exhausted,
+        directory=values.run_dir or None,
+        checkpoint_every=values.checkpoint_every,
+        keep=values.keep,
+        picks_per_step=job.picks_per_step,
+        combine=job.combine_gradients,
+        validation=job.validation,
+        init_from=job.init_from,
+        **settings,
+    )
 
 
 def _dispatch(
@@ -91,7 +126,7 @@ def _dispatch(
     needed = [picker.names[index] for index in picker.active]
     streams = open_streams(job.data, picker.names, replicas, repeats=repeats, required=needed)
     shown = "auto" if replicas.place[0] == 0 else False
-    with show_progress(shown, 0, values.steps or 0) as show:
+    with show_progress(shown, 0, values.steps or 0) as progress:
         for step in itertools.islice(itertools.count(), values.steps):
             batch = streams[picker.names[picker.pick(step)]].next()
             if batch is None:
@@ -99,4 +134,4 @@ def _dispatch(
             result = dispatch(*batch) if isinstance(batch, tuple) else dispatch(batch)
             if job.on_result:
                 job.on_result(result)
-            show(step + 1, {})
+            progress.show_step(step + 1)

@@ -32,7 +32,6 @@ USAGE = (
         f"  {name:10} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
     )
 )
-_TRAINING_STEPS = 1000
 # These say where a run happens and how it is shown, so a replay leaves them to the user.
 _NOT_RECORDED = ("json", "verbose", "slurm")
 
@@ -107,17 +106,25 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         if not isinstance(job, Job):
             raise TypeError(f"The recipe {values.recipe} returned {job!r}. Return a dd.Job.")
         job = job_flags.applied(job, values)
-        if values.steps is None:
-            values["steps"].value = (
-                _TRAINING_STEPS if job.steps is None and job.train else job.steps
-            )
-        policy = policy_flags.resolve(values, values.steps, job.policy)
+        steps = jobs.steps_of(job, strategy)
+        if job.epochs is None:
+            values["steps"].value = steps
+        policy = policy_flags.resolve(values, steps, job.policy)
         if values.policy == "annealed":
             values.anneal_steps = vars(policy)["steps"]  # So that a longer replay anneals alike.
-        recorded = {name: values[name].value for name in values if name not in _NOT_RECORDED}
-        outcome = jobs.run(job, strategy, policy, values, flagfiles.to_text(recorded) + own_flags)
+        outcome = jobs.run(job, steps, strategy, policy, values, _as_flagfile(values) + own_flags)
     if jobs.is_chief(strategy):
         print(json.dumps(outcome.for_json())) if values.json else summary.show(outcome)
+
+
+def _as_flagfile(values: flags.FlagValues) -> str:
+    lines = []
+    for name in values:
+        flag = values[name]
+        if name not in _NOT_RECORDED:
+            repeats = (flag.value or ()) if isinstance(flag, flags.MultiFlag) else [flag.value]
+            lines += [flagfiles.to_text({name: value}) for value in repeats]
+    return "".join(lines)
 
 
 def _set_aside(values: flags.FlagValues, names: Sequence[str]) -> flags.FlagValues:

@@ -2,10 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from distdispatch import run_format
 from distdispatch.cli.tables import print_table
-from distdispatch.text import for_json
+from distdispatch.text import for_json, printable
+from distdispatch.training.reporting.report import Best, Metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,8 +18,10 @@ class Outcome:
     engine: str
     counts: dict[str, int]
     planned_counts: dict[str, float]
-    metrics: dict[str, dict[str, Any]]
-    evaluation: dict[str, dict[str, Any]]
+    metrics: Metrics
+    evaluation: Metrics
+    best: Best | None = None
+    directory: Path | None = None
 
     def for_json(self) -> dict[str, Any]:
         return {
@@ -46,6 +51,10 @@ def show(outcome: Outcome) -> None:
         for name in ({**outcome.evaluation, **outcome.counts})
     ]
     print_table(["entry", "picks", "planned", "actual", *sections], rows, numeric=[1, 2, 3])
+    if best := outcome.best:
+        line = f"Best validation: {best['monitor']} {best['value']:.4g} at step {best['step']:,}"
+        kept = f", kept in {outcome.directory / run_format.BEST}" if outcome.directory else ""
+        print(printable(line + kept))
 
 
 def _in_words(metrics: Mapping[str, Any]) -> str:

@@ -1,7 +1,5 @@
 """Three tasks on one shared trunk: the digit, its parity, and the image without noise."""
 
-from typing import Any
-
 import keras
 import numpy as np
 
@@ -28,10 +26,14 @@ def job() -> dd.Job:
     training, held_out = (_tasks(*split) for split in handwriting.load())
     data = {name: handwriting.shuffled(arrays) for name, arrays in training.items()}
     eval_data = {name: [arrays] for name, arrays in held_out.items()}
-    return dd.Job(registry, data, train=True, steps=2000, eval_data=eval_data)
+    half = {name: [(x[::2], y[::2])] for name, (x, y) in held_out.items()}
+    validation = dd.Validation(half, every=200, monitor="digit/loss")
+    return dd.Job(
+        registry, data, train=True, steps=2000, eval_data=eval_data, validation=validation
+    )
 
 
-def _tasks(pixels: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+def _tasks(pixels: np.ndarray, labels: np.ndarray) -> dict[str, handwriting.Split]:
     noise = np.random.default_rng(0).normal(0, 0.2, pixels.shape).astype(np.float32)
     return {
         "digit": (pixels, labels),

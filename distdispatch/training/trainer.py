@@ -1,10 +1,12 @@
 """Picks one entry per step and trains it across all devices."""
 
 import contextlib
+import copy
+import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -17,18 +19,31 @@ from distdispatch.engines import ENGINES
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
-from distdispatch.training import WHEN_EXHAUSTED, signals
+from distdispatch.training import WHEN_EXHAUSTED, rates, signals
 from distdispatch.training.data.sources import open_streams
+from distdispatch.training.data.stream import Stream
+from distdispatch.training.epochs import Lengths
+from distdispatch.training.hooks.base import Hook
+from distdispatch.training.hooks.callbacks import StatefulHook
+from distdispatch.training.hooks.keras_callbacks import Fit
+from distdispatch.training.hooks.records import Logging, Saving, Showing
+from distdispatch.training.hooks.roster import AnyCallback, Roster
+from distdispatch.training.hooks.schedule import Schedule
+from distdispatch.training.hooks.validation import Validating, Validation
+from distdispatch.training.hooks.windows import Means
 from distdispatch.training.reporting.log import History
-from distdispatch.training.reporting.progress import show_progress
-from distdispatch.training.reporting.report import Report
+from distdispatch.training.reporting.progress import Progress, show_progress
+from distdispatch.training.reporting.report import Best, Metrics, Report
 from distdispatch.training.run_state import RunState
+from distdispatch.training.saving.best import BestWeights
 from distdispatch.training.saving.checkpoints import Checkpoints
 from distdispatch.training.saving.directory import RunDirectory
-from distdispatch.training.saving.variables import Inventory
+from distdispatch.training.saving.hook_states import HookStates
+from distdispatch.training.saving.init_from import initialize
 from distdispatch.training.step.surgery import Combine, checked_combine
 from distdispatch.training.step.tasks import as_task
 from distdispatch.training.stepper import StepOptions, Stepper
+from distdispatch.weights.source import Sources
 
 _logger = logging.getLogger("distdispatch")
 
@@ -53,6 +68,20 @@ class Trainer:
         picks_per_step: How many picks, each with a batch of its own, make one update.
         combine: How their gradients are joined: "sum", "mean", "pcgrad", "upgrad", or a NumPy
             function from their Gram matrix to one weight per pick.
+        validation: When to validate, and which result is the best.
+        init_from: Runs or weights files to load by name, unless `directory` has a checkpoint.
+
+    Raises:
+        TypeError: An entry cannot be trained, or a source yields no batches.
+        ValueError: A setting is out of range, a model was built outside the strategy's scope, or
+            `directory` holds another run.
+        BlockingIOError: `directory` is in use.
+
+    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> trainer = dd.Trainer({"a": model}, [(np.ones((4, 3), "f"), np.ones((4, 1), "f"))])
+    >>> trainer.train(5).counts
+    {'a': 5}
     """
 
     def __init__(
@@ -72,54 +101,70 @@ class Trainer:
         keep: int = 3,
         picks_per_step: int = 1,
         combine: Combine = "sum",
+        validation: Validation | None = None,
+        init_from: Sources | None = None,
     ) -> None:
         one_of("engine", engine, ENGINES)
-        keep = whole_number("keep", keep, least=1)
         one_of("when_exhausted", when_exhausted, WHEN_EXHAUSTED)
-        self._periods = [whole_number("steps_per_loop", steps_per_loop, least=1)]
-        self._checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
-        registry = as_registry(registry)
+        keep = whole_number("keep", keep, least=1)
+        steps_per_loop = whole_number("steps_per_loop", steps_per_loop, least=1)
+        checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
         combine = checked_combine(combine)
-        self._picker = Picker(
-            registry, policy, seed, has_losses=True, picks_per_step=picks_per_step
-        )
-        self._state = RunState(self._picker)
+        if not isinstance(validation, Validation | None):
+            raise TypeError("validation must be a dd.Validation(data, every=...).")
+        registry, is_saved = as_registry(registry), directory is not None
+        picker = Picker(registry, policy, seed, has_losses=True, picks_per_step=picks_per_step)
+        self._picker, self._state, self._hook_states = picker, RunState(picker), HookStates()
         self._tasks = [as_task(name, target) for name, target in registry.items()]
         variables = (variable for task in self._tasks for variable in task.variables)
         self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
+        self._is_chief = self._replicas.place[0] == 0
         self._exchange = Exchange(self._replicas)
-        settings = {"steps_per_loop": steps_per_loop, "when_exhausted": when_exhausted}
-        settings["combine"] = combine if isinstance(combine, str) else "a function"
-        settings["checkpoint_every"] = None if directory is None else checkpoint_every
+        update = {
+            "picks_per_step": picker.picks_per_step,
+            "combine": combine if isinstance(combine, str) else "a function",
+        }
+        settings = {
+            "steps_per_loop": steps_per_loop,
+            "when_exhausted": when_exhausted,
+            "checkpoint_every": checkpoint_every if is_saved else None,
+            "validation": validation and [validation.every, validation.mode, validation.patience],
+            "init_from": init_from is not None,
+        }
         self._exchange.require_same(
-            {**self._picker.description(), **settings}, "Start them all with the same settings."
+            picker.description() | update | settings, "Start them all with the same settings."
         )
-        self._streams = open_streams(
+        streams = open_streams(
             data,
-            self._picker.names,
+            picker.names,
             self._replicas,
             repeats=when_exhausted == "repeat",
-            required=[self._picker.names[index] for index in self._picker.active],
-            is_saved=directory is not None,
+            required=[picker.names[index] for index in picker.active],
         )
+        self._lengths = Lengths(streams, self._exchange)
+        if validation is not None:
+            self._held_out(validation.data)  # A wrong name or an endless source fails now.
         options = StepOptions(
             engine,
             jit_compile,
             when_exhausted,
-            is_saved=directory is not None,
-            picks_per_step=self._picker.picks_per_step,
+            is_saved=is_saved,
+            picks_per_step=picker.picks_per_step,
             combine=combine,
         )
-        self._stepper = Stepper(
-            self._tasks, self._streams, self._picker, self._state, self._exchange, options
-        )
-        self._stop_requested = False
-        self._signal = 0
-        self._directory: RunDirectory | None = None
+        self._stepper = Stepper(self._tasks, streams, picker, self._state, self._exchange, options)
+        self._thread = signals.StepThread()
+        self._stop_requested, self._signal, self._span_stop = False, 0, 0
         self._checkpoints: Checkpoints | None = None
-        self._history: History | None = None
         if directory is not None:
-            self._open_directory(directory, keep)
+            self._checkpoints = Checkpoints(
+                RunDirectory(directory, keep, self._is_chief),
+                *(self._tasks, self._stepper.seeds, streams, picker, self._state),
+                *(self._hook_states, self._exchange, update),
+            )
+        if not (self._checkpoints and self._checkpoints.restore()) and init_from is not None:
+            initialize(self._tasks, init_from)
+        self._set_up_hooks(steps_per_loop, checkpoint_every, validation)
 
     @property
     def step(self) -> int:
@@ -128,7 +173,7 @@ class Trainer:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Each entry's steps over the whole run."""
+        """Each entry's picks over the whole run."""
         return self._state.counts
 
     @property
@@ -138,104 +183,228 @@ class Trainer:
 
     def train(
         self,
-        until_step: int,
+        until_step: int | None = None,
         *,
-        callbacks: Iterable[Callable[[Report], Any]] = (),
+        epochs: float | None = None,
+        callbacks: Iterable[AnyCallback] = (),
         progress: bool | str = "auto",
     ) -> Report:
         """Trains until `step` reaches `until_step`, and saves.
 
-        Ctrl-C and SIGTERM finish the step and save, and then raise KeyboardInterrupt and
-        SystemExit.
-
         Args:
             until_step: Counted from the start of the run, not from this call.
-            callbacks: Each is called with the `Report` after every loop.
+            epochs: In place of `until_step`: until the run has taken this many times as many
+                batches as the sources have, whatever the policy.
+            callbacks: Functions, which get the `Report` after every loop, `dd.Callback`s and
+                Keras callbacks.
             progress: "auto" shows a bar on a terminal; True also prints lines in a pipe.
+
+        Raises:
+            KeyboardInterrupt: After Ctrl-C, once the step has finished and is saved.
+            SystemExit: After SIGTERM, likewise.
+            FloatingPointError: A loss or a weight is not finite. No checkpoint is replaced.
+            RuntimeError: Another call of `train` is running.
+            ValueError: A callback cannot work here, or a source has no length for `epochs`.
         """
+        if (until_step is None) == (epochs is None):
+            raise TypeError("train needs either until_step or epochs, and not both.")
+        if epochs is not None:
+            until_step = self._lengths.steps_for(epochs, self._picker.picks_per_step)
         until_step = whole_number("until_step", until_step)
-        callbacks = list(callbacks)
-        if not all(map(callable, callbacks)):
-            raise TypeError("A callback is a function of the Report; Keras callbacks are not.")
-        self._exchange.require_same({"until_step": until_step}, "Ask all for the same steps.")
-        self._signal = 0
-        self._set_stopping(False)
-        with contextlib.ExitStack() as stack:
-            if self._directory:
-                stack.enter_context(self._directory.locked())
-                self._directory.require_unchanged()
-            if self._history:
-                self._history.rewind(self.step)
+        with self._thread.held(), contextlib.ExitStack() as stack:
+            users = self._roster.hooks_for(callbacks, self)
+            cadences = sorted({hook.every for hook in users if hook.every})
+            self._exchange.require_same(
+                {"until_step": until_step, "the callbacks' cadences": cadences},
+                "Ask all for the same steps.",
+            )
+            self._signal = 0
+            self._set_stopping(False)
+            if self._checkpoints:
+                stack.enter_context(self._checkpoints.in_use())
             stack.enter_context(signals.catching_signals(self._on_signal))
-            off_main_thread = stack.enter_context(signals.step_thread())
-            shown = progress if self._replicas.place[0] == 0 else False
-            show = stack.enter_context(show_progress(shown, self.step, until_step))
-            callbacks.insert(0, lambda report: show(report.step, report.metrics))
-            try:
-                while self.step < until_step and self._loop_once(
-                    until_step, callbacks, off_main_thread
-                ):
-                    pass
-            except Exception as error:
-                self._exchange.blame_peers(error)
-                if self._stepper.is_sound and not self._replicas.in_cluster and self.step:
-                    with contextlib.suppress(OSError, FloatingPointError):
-                        self._save()
-                raise
-            self._save()
+            shown = stack.enter_context(self._showing(progress, until_step))
+            self._schedule.begin([*self._first_hooks, shown, *users, *self._last_hooks])
+            self._run(until_step, users)
         if self._signal:
             if self._checkpoints:
                 _logger.info("Saved step %d. Run it again to go on from there.", self.step)
             raise signals.exit_for(self._signal)
-        return self._state.report()
+        if self._schedule.broken_pipe:
+            raise self._schedule.broken_pipe
+        return self._report(self._schedule.loop["means"])
 
-    def evaluate(self, data: Any) -> dict[str, dict[str, Any]]:
-        """Returns `{name: {metric: value}}` over one pass of `data`. It may omit entries."""
-        names = self._picker.names
-        streams = open_streams(data, names, self._replicas, repeats=False, must_end=True)
-        return self._stepper.evaluate(streams)
+    def evaluate(self, data: Any) -> Metrics:
+        """Returns `{name: {metric: value}}` over one pass of `data`. It may omit entries.
+
+        Raises:
+            ValueError: `data` names no entry, is empty or never ends.
+        """
+        self._take_up_changes_unless_training()
+        return self._stepper.evaluate(self._held_out(data))
+
+    def restore_best(self) -> Best:
+        """Gives the models the weights of the best validation, and returns `Report.best`.
+
+        The step, the optimizers and the checkpoints stay as they are.
+
+        Raises:
+            RuntimeError: The Trainer does not validate, or has no best yet.
+        """
+        if self._validating is None:
+            raise RuntimeError("restore_best needs a Trainer with validation=dd.Validation(...).")
+        self._take_up_changes_unless_training()
+        return self._validating.restore_best()
 
     def request_stop(self) -> None:
         """Makes `train` save and return after the current step. Any thread may call it."""
         self._set_stopping(True)
 
-    def _open_directory(self, path: str | os.PathLike[str], keep: int) -> None:
-        is_chief = self._replicas.place[0] == 0
-        self._periods.append(self._checkpoint_every)
-        self._directory = RunDirectory(path, keep, is_chief)
-        inventory = Inventory(self._tasks, self._stepper.seeds)
-        self._checkpoints = Checkpoints(
-            self._directory, inventory, self._picker, self._state, self._streams, self._exchange
+    def _set_up_hooks(
+        self, steps_per_loop: int, checkpoint_every: int, validation: Validation | None
+    ) -> None:
+        states, checkpoints = self._hook_states, self._checkpoints
+        self._schedule = schedule = Schedule(steps_per_loop, self._state, states, self._report)
+        self._first_hooks: list[Hook] = []
+        self._last_hooks = [Saving(checkpoints, checkpoint_every)] if checkpoints else []
+        self._validating: Validating | None = None
+        self._history: History | None = None
+        if validation is not None:
+            best = BestWeights(self._tasks, checkpoints, self._exchange)
+            validate = functools.partial(self._validate, validation.data)
+            self._validating = Validating(validation, validate, best, states, self._exchange)
+            self._first_hooks.append(self._validating)
+        if checkpoints and self._is_chief:
+            self._history = History(checkpoints.directory.path)
+            self._first_hooks.append(Logging(self._history, self._state, lambda: schedule.loop))
+        make_fit = functools.partial(
+            Fit,
+            self._tasks,
+            validation.every if validation else steps_per_loop,
+            self.request_stop,
+            has_validation=validation is not None,
+            is_chief=self._is_chief,
         )
-        with self._directory.locked():
-            self._checkpoints.restore()
-        self._history = History(self._directory.path) if is_chief else None
+        self._roster = Roster(states, steps_per_loop, make_fit)
+        self._stepper.on_trace = lambda entry: Progress(self.step).show_tracing(entry)
 
-    def _loop_once(
-        self, until_step: int, callbacks: list[Any], off_main_thread: Callable[..., Any]
-    ) -> bool:
-        """Trains up to the next report, reports, and returns whether to go on."""
-        start, began = self.step, time.perf_counter()
-        stop = min(until_step, *((start // period + 1) * period for period in self._periods))
-        goes_on = off_main_thread(lambda: self._stepper.train_to(stop))
-        self._stepper.close_loop()
-        if self.step > start:
-            if self._history:
-                speed = (self.step - start) / (time.perf_counter() - began)
-                self._history.add(self._state.report(), self.planned_counts, speed)
-            for callback in callbacks:
-                callback(self._state.report())
-        stops, signals = zip(
-            *self._exchange.share([self._stop_requested, self._signal]), strict=True
-        )
-        self._signal = max(*signals, self._signal)
-        if self.step % self._checkpoint_every == 0:
-            self._save()
-        return bool(goes_on) and not any(stops)
+    @contextlib.contextmanager
+    def _showing(self, mode: bool | str, until_step: int) -> Iterator[Hook]:
+        stepper = self._stepper
+        before = stepper.on_step, stepper.on_trace
+        with show_progress(mode if self._is_chief else False, self.step, until_step) as progress:
+            stepper.on_step, stepper.on_trace = progress.show_step, progress.show_tracing
+            try:
+                yield Showing(progress)
+            finally:
+                stepper.on_step, stepper.on_trace = before
 
-    def _save(self) -> None:
+    def _run(self, until_step: int, users: list[Hook]) -> None:
+        """Runs one call of `train`, which may be one that a restarted program has behind it."""
+        stateful = [hook for hook in users if isinstance(hook, StatefulHook)]
+        until_step = self._end_of_call(until_step, stateful)
+        self._take_up_changes()
+        has_finished = False
+        with contextlib.ExitStack() as stack:
+            for hook in stateful if until_step >= self.step else ():
+                hook.begin(until_step)
+                stack.callback(lambda hook=hook: hook.end(has_finished))  # type: ignore[misc]
+            try:
+                self._close_span(0.0)  # A second Ctrl-C leaves one open.
+                if until_step > self.step or (until_step == self.step and self._hook_states.owed):
+                    self._advance(until_step, has_callbacks=bool(users))
+                if self._checkpoints and self._stepper.is_sound:
+                    self._checkpoints.note_step(min(until_step, self.step))
+                    self._checkpoints.save()
+            except BaseException as error:
+                self._exchange.blame_peers(error)
+                self._rescue(error)
+                raise
+            has_finished = not (self._signal or self._schedule.broken_pipe)
+
+    def _advance(self, until_step: int, has_callbacks: bool) -> None:
+        """Runs a span of steps, then the hooks that are due, and so on."""
+        schedule, goes_on = self._schedule, True
         if self._checkpoints:
-            self._checkpoints.save()
+            self._take_up_changes()
+            self._checkpoints.go_on(has_callbacks)
+        if self._history:
+            self._history.rewind(self.step)
+        schedule.call_due()
+        while not self._agree_to_stop() and goes_on and self.step < until_step:
+            schedule.before_span()
+            if self._stepper.refresh() and self._checkpoints:
+                self._checkpoints.take_up_changes()
+            self._span_stop, began = schedule.next_stop(until_step), time.perf_counter()
+            goes_on = self._thread.run(lambda: self._stepper.train_to(self._span_stop))
+            self._close_span(time.perf_counter() - began)
+            schedule.call_due()
+        schedule.end_loop()
+        schedule.call_due()
+        self._agree_to_stop()
+
+    def _close_span(self, seconds: float) -> None:
+        if self._schedule.is_behind:
+            self._stepper.close_loop()
+            self._schedule.add_span(seconds)
+            if self._checkpoints:
+                self._checkpoints.note_step(self.step)
+
+    def _end_of_call(self, until_step: int, stateful: list[StatefulHook]) -> int:
+        """Returns `until_step`, or the step at which this call has run out of patience before."""
+        stops = [step for hook in stateful if (step := hook.stopped_at) is not None]
+        if self._validating and self._validating.has_run_out:
+            stops.append(self.step)
+        end: int = min(self._exchange.share(min([until_step, *stops])))
+        if end == self.step < until_step:
+            _logger.warning("The run stopped early at step %d. Raise the patience to go on.", end)
+        return end
+
+    def _agree_to_stop(self) -> bool:
+        has_run_out = self._validating is not None and self._validating.has_run_out
+        stops = self._stop_requested or has_run_out or self._schedule.broken_pipe is not None
+        wishes, numbers = zip(*self._exchange.share([stops, self._signal]), strict=True)
+        self._signal = max(*numbers, self._signal)
+        return any(wishes)
+
+    def _rescue(self, error: BaseException) -> None:
+        """Saves the sound steps before an error. A second Ctrl-C asks not to wait for that."""
+        is_impatient = isinstance(error, KeyboardInterrupt) and self._signal
+        if is_impatient or not (self._checkpoints and self._stepper.is_sound and self.step):
+            return
+        if not self._replicas.in_cluster:
+            self._close_span(0.0)
+        elif self._schedule.is_behind and self.step == self._span_stop:
+            return  # The workers compare their batches at a span's end, and these differed.
+        self._checkpoints.rescue()
+
+    def _take_up_changes(self) -> None:
+        self._stepper.refresh()
+        if self._checkpoints:
+            self._checkpoints.take_up_changes()
+
+    def _take_up_changes_unless_training(self) -> None:
+        if not self._thread.is_held_elsewhere:
+            self._thread.finish()
+            self._take_up_changes()
+
+    def _held_out(self, data: Any) -> Mapping[str, Stream]:
+        return open_streams(data, self._picker.names, self._replicas, repeats=False, must_end=True)
+
+    def _validate(self, data: Any) -> Metrics:
+        return self._thread.run(lambda: self._stepper.evaluate(self._held_out(data)))
+
+    def _report(self, means: Means) -> Report:
+        validating = self._validating
+        return Report(
+            self.step,
+            self.counts,
+            evaluation=copy.deepcopy(validating.evaluation_at(self.step) if validating else None),
+            epochs=self._lengths.passes(self.counts),
+            learning_rates=rates.learning_rates(self._tasks),
+            best=validating.best if validating else None,
+            **copy.deepcopy(means),
+        )
 
     def _on_signal(self, number: int) -> None:
         self._signal = number

@@ -130,3 +130,35 @@ def test_the_supernet_trains_every_path_alike_and_ranks_them(cli):
     assert list(report["counts"].values()) == [50] * 64
     accuracies = [path["accuracy"] for path in report["eval"].values()]
     assert accuracies == sorted(accuracies, reverse=True) and accuracies[0] > 0.95
+
+
+TUNED = """
+from absl import flags
+import distdispatch as dd
+from tests.toys import dataset, heads
+
+def job():
+    return dd.Job(heads(metrics=["mae"]), dataset(), train=True, steps=6, eval_data=dataset())
+"""
+
+
+def test_the_fine_tuning_flags_work_and_replay(cli, tmp_path):
+    (tmp_path / "tuned.py").write_text(TUNED)
+    shown = cli("tuned.py:job", "--epochs=2", "--eval_every=2", "--monitor=b/mae", "--run_dir=a")
+    assert shown.out.startswith("6 steps") and "Best validation: b/mae" in shown.out
+    arguments = "--epochs", 1, "--init_from=a", "--init_from=a/best", "--policy=annealed", "--json"
+    first = cli("tuned.py:job", *arguments, "--run_dir=b").json
+    assert first["step"] == 3
+    assert cli("--flagfile=b/run.flags", "--run_dir=c", "--json").json == first
+    assert "either --steps or" in cli("tuned.py:job", "--epochs=1", "--steps=1", status=2).err
+    assert "needs --eval_every" in cli("tuned.py:job", "--patience=1", status=2).err
+
+
+def test_a_recipes_own_epochs_flag_stays_its_own(cli, tmp_path):
+    own = 'EPOCHS = flags.DEFINE_integer("epochs", 1, "")\n' + TUNED.replace("6", "EPOCHS.value")
+    (tmp_path / "own.py").write_text("from absl import flags\n" + own)
+    try:
+        assert cli("own.py:job", "--epochs=2", "--run_dir=run", "--json").json["step"] == 2
+    finally:
+        delattr(flags.FLAGS, "epochs")
+    assert (tmp_path / "run/run.flags").read_text().count("--epochs=2") == 1

@@ -234,9 +234,14 @@ def test_the_log_and_tensorboard_show_each_step_once_and_names_as_text(tmp_path)
     )
 
 
-def sample_trainer(directory):
+def sample_trainer(directory, **options):
     return trainer_of(
-        directory, noisy_heads, shuffled, strategy_of(2), policy=dd.policies.bandit(update_every=4)
+        directory,
+        noisy_heads,
+        shuffled,
+        strategy_of(2),
+        policy=dd.policies.bandit(update_every=4),
+        **options,
     )
 
 
@@ -246,3 +251,44 @@ def test_a_run_of_format_1_goes_on_as_an_unbroken_one(tmp_path):
     assert resumed.step == 10 and resumed.train(20).counts == unbroken.train(20).counts
     assert_close(state_of(models), state_of(expected), 1e-4)
     assert dd.open_weights(SAMPLE)["trunk/kernel"].shape == (3, 4)
+
+
+def test_a_run_of_format_1_keeps_a_rate_that_a_callback_may_have_set(tmp_path):
+    def rate_after(name, callbacks):
+        trainer, _ = trainer_of(
+            shutil.copytree(SAMPLE, tmp_path / name),
+            lambda: heads(
+                lambda: keras.optimizers.Adam(0.5),
+                middle=lambda: [layers.Dropout(0.3), layers.BatchNormalization()],
+            ),
+            shuffled,
+        )
+        return trainer.train(11, callbacks=callbacks).learning_rates["a"]
+
+    assert rate_after("plain", []) == 0.5
+    assert rate_after("called", [lambda _: None]) == pytest.approx(1e-3)
+    assert json.loads((tmp_path / "plain/run.json").read_text())["format"] == 2
+
+
+def two_phase_sample(directory, until):
+    """The program that wrote the sample of format 2, with `until=10`."""
+    validation = dd.Validation(dataset(), every=4, monitor="a/loss")
+    trainer, models = sample_trainer(directory, validation=validation, keep=1)
+    trainer.train(4)
+    with strategy_of(2).scope():
+        optimizer = keras.optimizers.Adam(0.01)
+        for model in models.values():
+            model.compile(optimizer, "mse")
+    stopper = keras.callbacks.EarlyStopping("val_a/loss", patience=9, restore_best_weights=True)
+    return trainer.train(until, callbacks=[stopper]), trainer, models
+
+
+def test_a_run_of_format_2_goes_on_as_an_unbroken_one_and_has_its_best_weights(tmp_path):
+    sample = SAMPLE.with_name("run-v2")
+    report, resumed, _ = two_phase_sample(shutil.copytree(sample, tmp_path / "run"), 10)
+    assert resumed.step == 10 and resumed.restore_best()["step"] == 8
+    assert len(dd.open_weights(sample / "best")) == 10
+    report, _, models = two_phase_sample(tmp_path / "run", 16)
+    unbroken, _, expected = two_phase_sample(None, 16)
+    assert report.counts == unbroken.counts and report.best == pytest.approx(unbroken.best)
+    assert_close(state_of(models), state_of(expected), 1e-4)

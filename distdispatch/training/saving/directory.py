@@ -1,29 +1,58 @@
-"""A run's directory: its lock and its checkpoints."""
+"""A run's directory: its checkpoints and its best weights."""
 
 import contextlib
 import dataclasses
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-import filelock
 import numpy as np
 
 from distdispatch import atomic, run_format
+from distdispatch.run_format import Manifest, Record
+from distdispatch.training.reporting import log
+from distdispatch.training.saving import lock
+from distdispatch.training.saving.keys import keys_of
 
 _logger = logging.getLogger("distdispatch")
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """A checkpoint that was read whole, and so is known to be sound."""
+    """A checkpoint that was read whole, and so is known to be sound. Its arrays stay on disk."""
 
-    manifest: dict[str, Any]
-    arrays: list[np.ndarray]
-    positions: dict[str, bytes]
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def verified(cls, path: Path) -> "Saved":
+        """Raises `DamagedError` unless every member can be read."""
+        with contextlib.closing(run_format.Checkpoint(path)) as file:
+            records = file.manifest["variables"]
+            for index in range(len(records)):
+                file.array(index)
+            file.positions()
+        if file.manifest["format"] == 1:
+            for record, key in zip(records, keys_of(records, file.manifest["models"]), strict=True):
+                record["key"] = key
+        return cls(path, file.manifest)
+
+    @property
+    def records(self) -> list[Record]:
+        return list(self.manifest["variables"])
+
+    def values(self, places: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Given `{place: record's index}`, yields each place with that record's value."""
+        if places:
+            with contextlib.closing(run_format.Checkpoint(self.path)) as file:
+                for place, index in places.items():
+                    yield place, file.array(index)
+
+    def positions(self) -> dict[str, bytes]:
+        with contextlib.closing(run_format.Checkpoint(self.path)) as file:
+            return file.positions()
 
 
 class RunDirectory:
@@ -33,38 +62,27 @@ class RunDirectory:
         if "://" in os.fspath(path):
             raise ValueError(f"directory must be a local or mounted path; got {path!r}.")
         self.path = Path(path).expanduser().absolute()
+        self.best = self.path / run_format.BEST
+        self.is_chief = is_chief
         self._keep = keep
-        self._is_chief = is_chief
         self._damaged: list[Path] = []
         self._newest: list[Path] = []
+        if _marker(self.path).get("holds") == "best":
+            raise ValueError(
+                f"{self.path} holds the best weights of a run, and is no run itself. Pass it as "
+                "init_from, with another directory."
+            )
         if is_chief:
             self.path.mkdir(parents=True, exist_ok=True)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Holds the directory. The system frees it when a process dies."""
-        if not self._is_chief:
-            yield
-            return
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise BlockingIOError(
-                f"{self.path} is in use by another run. Wait for it, or choose another directory."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return lock.locked(self.path) if self.is_chief else contextlib.nullcontext()
 
     def read_newest(self) -> Saved | None:
         """Returns the newest sound checkpoint, and reports each damaged one on the way."""
         for path in run_format.list_checkpoints(self.path):
             try:
-                with contextlib.closing(run_format.Checkpoint(path)) as file:
-                    arrays = list(map(file.array, range(len(file.manifest["variables"]))))
-                    return Saved(file.manifest, arrays, file.positions())
+                return Saved.verified(path)
             except run_format.DamagedError as error:
                 _logger.warning("%s Falling back to the checkpoint before it.", error)
                 self._damaged.append(path)
@@ -75,47 +93,98 @@ class RunDirectory:
             )
         return None
 
-    def adopt(self) -> None:
+    def adopt(self, settings: Mapping[str, object]) -> None:
         """Marks the directory as this run's, and clears what a crash has left."""
-        if not self._is_chief:
+        if not self.is_chief:
             return
-        marker = self.path / run_format.MARKER
-        if not marker.exists():
-            if (self.path / "metrics.jsonl").exists():
+        if not (self.path / run_format.MARKER).exists():
+            if (self.path / log.NAME).exists() and not run_format.list_checkpoints(self.path):
                 raise FileExistsError(
-                    f"{self.path} holds a metrics.jsonl that no run of distdispatch wrote. Choose "
+                    f"{self.path} holds a {log.NAME} that no run of distdispatch wrote. Choose "
                     "another directory."
                 )
-            atomic.write_bytes(marker, json.dumps({"format": run_format.FORMAT}).encode())
-        folder = self.path / run_format.CHECKPOINTS
-        folder.mkdir(exist_ok=True)
+            _mark(self.path, settings)
+        (self.path / run_format.CHECKPOINTS).mkdir(exist_ok=True)
         for path in self._damaged:
             path.replace(path.with_suffix(".damaged"))
-        for leftover in folder.glob(f"{run_format.TEMPORARY}*"):
-            leftover.unlink()
+        for folder in (self.path, self.best):
+            for leftover in (folder / run_format.CHECKPOINTS).glob(f"{run_format.TEMPORARY}*"):
+                leftover.unlink()
         self._newest = run_format.list_checkpoints(self.path)[:1]
 
+    def go_on_from(self, step: int, settings: Mapping[str, object]) -> None:
+        """Drops the best weights of steps that a crash has undone, and updates the marker."""
+        if not self.is_chief:
+            return
+        if _marker(self.best).get("holds") == "best":
+            for path in run_format.list_checkpoints(self.best):
+                if run_format.step_of(path) > step:
+                    path.unlink()
+        marker = _marker(self.path)
+        if "format" in marker and marker != {"format": run_format.FORMAT, **settings}:
+            _mark(self.path, settings)
+
     def require_unchanged(self) -> None:
-        if self._is_chief and run_format.list_checkpoints(self.path)[:1] != self._newest:
+        if self.is_chief and run_format.list_checkpoints(self.path)[:1] != self._newest:
             raise RuntimeError(
                 f"The checkpoints in {self.path} have changed since this Trainer last used them. "
                 "Make a new Trainer to go on from what is there."
             )
 
     def write(
-        self, manifest: dict[str, Any], arrays: Iterable[np.ndarray], positions: dict[str, bytes]
+        self, manifest: Manifest, arrays: Iterable[np.ndarray], positions: dict[str, bytes]
     ) -> None:
-        if not self._is_chief:
-            return
         path = run_format.checkpoint_path(self.path, manifest["step"])
-        try:
+        with _explained(path):
             run_format.write_checkpoint(path, manifest, arrays, positions)
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Cannot write {path}: {error.strerror}. The earlier checkpoints are intact, and "
-                "running again resumes from the newest.",
-            ) from error
         self._newest = [path]
         for old in run_format.list_checkpoints(self.path)[self._keep :]:
             old.unlink()
+        self._prune_best()
+
+    def write_best(self, manifest: Manifest, arrays: Iterable[np.ndarray]) -> None:
+        path = run_format.checkpoint_path(self.best, manifest["step"])
+        if _marker(self.best).get("holds") != "best" and run_format.list_checkpoints(self.best):
+            raise FileExistsError(f"{self.best} holds another run, where the best weights go.")
+        with _explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _mark(self.best, {"holds": "best"})
+            run_format.write_checkpoint(path, {**manifest, "positions": []}, arrays, {})
+        self._prune_best()
+
+    def _prune_best(self) -> None:
+        """Keeps the newest best weights, and those that were best at a checkpoint that is kept."""
+        if _marker(self.best).get("holds") != "best":
+            return
+        bests = run_format.list_checkpoints(self.best)
+        needed = set(bests[:1])
+        for step in map(run_format.step_of, run_format.list_checkpoints(self.path)):
+            needed.update([path for path in bests if run_format.step_of(path) <= step][:1])
+        for path in set(bests) - needed:
+            path.unlink()
+
+
+def _marker(folder: Path) -> Manifest:
+    """Returns the folder's run.json, or nothing if it has none that a run wrote."""
+    try:
+        marker = json.loads((folder / run_format.MARKER).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return marker if isinstance(marker, dict) and isinstance(marker.get("format"), int) else {}
+
+
+def _mark(folder: Path, facts: Mapping[str, object]) -> None:
+    content = json.dumps({"format": run_format.FORMAT, **facts})
+    atomic.write_bytes(folder / run_format.MARKER, content.encode())
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Cannot write {path}: {error.strerror}. The earlier checkpoints are intact, and "
+            "running again resumes from the newest.",
+        ) from error

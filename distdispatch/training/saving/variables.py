@@ -1,84 +1,110 @@
-"""Every variable of a run, in a fixed order, with the records that a checkpoint keeps of them."""
+"""Every variable that a run has at one moment, with the records that a checkpoint keeps of them."""
 
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import layer_places
 from distdispatch.devices import scopes
-from distdispatch.training.step import optimizers
-from distdispatch.training.step.tasks import Task
+from distdispatch.run_format import Record
+from distdispatch.training import rates
+from distdispatch.training.saving.keys import keys_of
+from distdispatch.training.step.tasks import Task, unique
 
-_AUTOMATIC_NUMBER = re.compile(r"_\d+(?=/|_|$)")
+Variable: TypeAlias = "tf.Variable | keras.Variable"
 
 
 class Inventory:
-    """Lists variables itself: `tf.train.Checkpoint` silently misses some of a Keras model's."""
+    """Lists variables itself: `tf.train.Checkpoint` silently misses some of a Keras model's.
 
-    def __init__(self, tasks: Sequence[Task], seeds: keras.random.SeedGenerator) -> None:
-        self._variables: list[tf.Variable] = []
-        self._indices: dict[int, int] = {}
-        self.records: list[dict[str, Any]] = []
+    Attributes:
+        variables: The variables, in the order of `records`.
+        models: Each model's weights by layer.
+        optimized: The keys of the variables that each entry's optimizers were built for. An
+            optimizer that entries share belongs to the first of them.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], seeds: keras.random.SeedGenerator | None = None
+    ) -> None:
+        """Without `seeds`, lists the models' weights alone."""
+        self.variables: list[tf.Variable] = []
+        self.records: list[Record] = []
         self.models: list[dict[str, Any]] = []
-        described = set()
+        self._indices: dict[int, int] = {}
+        self._layers: list[keras.Layer] = []
         for task in tasks:
             for holder in task.holders:
-                if isinstance(holder, keras.Layer) and id(holder) not in described:
-                    described.add(id(holder))
-                    self._describe(holder, task.name)
-            for variable in task.variables:
-                is_seed = variable.name == "seed_generator_state"
-                self._add(variable, "seed" if is_seed else "model", task.name)
-        for task in tasks:
-            for optimizer in task.optimizers:
-                if id(optimizer) not in described:
-                    described.add(id(optimizer))
-                    for variable in optimizers.variables_of(optimizer):
-                        self._add(variable, "optimizer", task.name)
-        self._add(seeds.state, "seed", None)
+                if isinstance(holder, keras.Layer):
+                    self._add_model(holder, task.name)
+            for variable in (v for holder in task.holders for v in scopes.variables_of(holder)):
+                if variable.name != "seed_generator_state":
+                    self._add(variable, "model", task.name)
+                elif seeds is not None:
+                    self._add(variable, "seed", task.name)
+        optimized = {}
+        if seeds is not None:
+            optimized = {task.name: self._add_optimizers(task) for task in tasks}
+            self._add(seeds.state, "seed", None)
+        for record, key in zip(self.records, keys_of(self.records, self.models), strict=True):
+            record["key"] = key
+        self.optimized = {
+            entry: [self.records[index]["key"] for index in indices]
+            for entry, indices in optimized.items()
+        }
 
-    def arrays(self) -> Iterator[np.ndarray]:
-        """Yields each value, and raises rather than hand out a diverged one."""
-        for variable, record in zip(self._variables, self.records, strict=True):
-            array = np.asarray(scopes.copies(variable)[0].numpy(), variable.dtype.as_numpy_dtype)
-            odd = variable.dtype.is_floating and not np.isfinite(array).all()
-            if odd and (variable.trainable or np.isnan(array).any()):  # A mask may hold -inf.
-                raise FloatingPointError(
-                    f"Variable {record['name']!r} of entry {record['entry']!r} is not finite. "
-                    "No checkpoint is replaced. Try a lower learning rate or gradient clipping."
-                )
-            yield array
+    def index_of(self, variable: Variable) -> int | None:
+        return self._indices.get(id(scopes.storage(variable)))
 
-    def assign(self, arrays: Sequence[np.ndarray]) -> None:
-        for variable, array in zip(self._variables, arrays, strict=True):
-            for copy in scopes.copies(variable):
-                copy.assign(array, read_value=False)
+    def values(self) -> list[np.ndarray]:
+        """Returns a copy of each value on the host, which later steps do not change."""
+        return list(map(read, self.variables))
 
-    def difference(self, saved: Sequence[dict[str, Any]]) -> str | None:
-        """Says how the saved records differ from these, apart from Keras's automatic numbers."""
-        for index in range(max(len(saved), len(self.records))):
-            then, now = (r[index] if index < len(r) else None for r in (saved, self.records))
-            if _identity(then) != _identity(now):
-                return f"it has {_in_words(then)} where this run has {_in_words(now)}"
-        return None
+    def assign(self, values: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Takes (index, value) pairs."""
+        assigned = set()
+        for index, value in values:
+            write(self.variables[index], value)
+            assigned.add(index)
+        # Layers such as Normalization keep a copy of their weights.
+        for layer in unique(self._layers):
+            if hasattr(layer, "finalize_state") and assigned & {*map(self.index_of, layer.weights)}:
+                layer.finalize_state()
 
-    def _describe(self, model: keras.Layer, entry: str) -> None:
+    def _add_model(self, model: keras.Layer, entry: str) -> None:
+        self._layers += [layer for _, layer in layer_places.walk(model)]
+        scales = layer_places.lora_scales(model)
         weights = []
         for variable, chain, position in layer_places.places(model):
             name = "/".join([*(name for name, _ in chain), variable.name])
             index = self._add(variable, "model", entry, name)
             weights.append({"variable": index, "layers": chain, "position": position})
+            if id(variable) in scales:
+                weights[-1]["lora_scale"] = scales[id(variable)]
         self.models.append({"entry": entry, "name": model.name, "weights": weights})
 
-    def _add(self, variable: Any, role: str, entry: str | None, name: str | None = None) -> int:
+    def _add_optimizers(self, task: Task) -> list[int]:
+        """Returns the indices of the variables that the optimizers were built for."""
+        optimized: list[int | None] = []
+        for optimizer in filter(None, task.optimizers):
+            for member in rates.family(optimizer):
+                if self.index_of(member.variables[0]) is None:
+                    optimized += map(self.index_of, keras_compat.optimized_variables(member))
+                    for variable in member.variables:
+                        self._add(variable, "optimizer", task.name)
+        return [index for index in dict.fromkeys(optimized) if index is not None]
+
+    def _add(
+        self, variable: Variable, role: str, entry: str | None, name: str | None = None
+    ) -> int:
         stored = scopes.storage(variable)
         if id(stored) not in self._indices:
-            self._indices[id(stored)] = len(self._variables)
-            self._variables.append(stored)
+            self._indices[id(stored)] = len(self.variables)
+            self.variables.append(stored)
             self.records.append(
                 {
                     "name": name or getattr(variable, "path", variable.name.partition(":")[0]),
@@ -86,24 +112,46 @@ class Inventory:
                     "entry": entry,
                     "shape": stored.shape.as_list(),
                     "dtype": stored.dtype.name,
+                    "trained": role == "model" and bool(variable.trainable),
                 }
             )
         return self._indices[id(stored)]
 
 
-def _identity(record: dict[str, Any] | None) -> Any:
-    if record is None:
-        return None
-    name = _AUTOMATIC_NUMBER.sub("", record["name"])
-    # Keras derives other names from the scope that a layer happened to be built in.
-    name = name if record["role"] == "model" else name.rpartition("_")[2]
-    return name, record["role"], record["entry"], record["shape"], record["dtype"]
+def read(variable: tf.Variable) -> np.ndarray:
+    return np.asarray(scopes.copies(variable)[0].numpy(), variable.dtype.as_numpy_dtype)
 
 
-def _in_words(record: dict[str, Any] | None) -> str:
+def write(variable: tf.Variable, value: np.ndarray | float) -> None:
+    for copy in scopes.copies(variable):
+        copy.assign(value, read_value=False)
+
+
+def checked(records: Sequence[Record], values: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields the values.
+
+    Raises:
+        FloatingPointError: One has diverged.
+    """
+    for record, value in zip(records, values, strict=True):
+        is_odd = "float" in record["dtype"] and not np.isfinite(value).all()
+        # A mask may hold -inf, and a callback whatever it likes.
+        if is_odd and record["role"] != "callback" and (record["trained"] or np.isnan(value).any()):
+            raise FloatingPointError(
+                f"Variable {record['name']!r} of entry {record['entry']!r} is not finite. "
+                "No checkpoint is replaced. Try a lower learning rate or gradient clipping."
+            )
+        yield value
+
+
+def in_words(record: Record | None) -> str:
     if record is None:
-        return "no further variable"
+        return "no such variable"
     return (
         f"{record['role']} variable {record['name']!r} of entry {record['entry']!r} "
         f"({record['dtype']}, shape {tuple(record['shape'])})"
     )
+
+
+def layout(record: Record) -> tuple[list[int], str]:
+    return record["shape"], record["dtype"]

@@ -1,0 +1,1 @@
+"""What a Trainer does between two spans of steps, each on a cadence of its own."""

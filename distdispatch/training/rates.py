@@ -1,0 +1,49 @@
+"""The optimizers that do a wrapper's work, and their learning rates."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import keras
+import tensorflow as tf
+
+from distdispatch.devices import scopes
+from distdispatch.training.step.tasks import Task, unique
+
+LearningRates: TypeAlias = dict[str, float | dict[str, float]]
+
+
+def family(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers inside a loss scaler or a `MultiOptimizer`, and then `optimizer`."""
+    return [*(member for inner in _wrapped(optimizer) for member in family(inner)), optimizer]
+
+
+def with_rates(tasks: Sequence[Task]) -> list[keras.Optimizer]:
+    """Returns the optimizers of `tasks` that have a learning rate of their own."""
+    members = (member for task in tasks for one in task.optimizers for member in family(one))
+    return unique(member for member in members if not _wrapped(member))
+
+
+def learning_rates(tasks: Sequence[Task]) -> LearningRates:
+    """Returns `{entry: rate}`, or `{entry: {optimizer's name: rate}}` where it has several."""
+    with tf.device("CPU:0"):
+        values = {id(one): _as_float(one.learning_rate) for one in with_rates(tasks)}
+    rates: LearningRates = {}
+    for task in tasks:
+        parts: dict[str, float] = {}
+        for index, optimizer in enumerate(with_rates([task])):
+            name = f"{optimizer.name} ({index + 1})" if optimizer.name in parts else optimizer.name
+            parts[name] = values[id(optimizer)]
+        if parts:
+            rates[task.name] = parts if len(parts) > 1 else next(iter(parts.values()))
+    return rates
+
+
+def _as_float(rate: "keras.Variable | tf.Tensor | float") -> float:
+    value = scopes.copies(rate)[0] if isinstance(rate, keras.Variable) else rate
+    return float(tf.convert_to_tensor(value).numpy().item())
+
+
+def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return [optimizer.inner_optimizer]
+    return list(getattr(optimizer, "optimizers", ()))

@@ -1,0 +1,226 @@
+"""Programs that change their models, and are started again from the top."""
+
+import tempfile
+
+import hypothesis
+import keras
+import numpy as np
+import pytest
+from hypothesis import stateful, strategies
+
+import distdispatch as dd
+from tests.toys import assert_identical, heads, state_of, strategy_of, weights_of
+from tests.training.runs import HELD_OUT, one_head, run_of
+
+
+def trunk_of(models):
+    return models["a"].get_layer("trunk")
+
+
+def frozen_heads():
+    models = heads("adam", middle=lambda: [keras.layers.Dropout(0.2)])
+    trunk_of(models).trainable = False
+    return models
+
+
+def compile_again(models, rate=1e-2, names=None):
+    with models["a"].distribute_strategy.scope():
+        optimizer = keras.optimizers.Adam(rate)
+        for name in names or models:
+            models[name].compile(optimizer, "mse")
+
+
+def unfreeze(models):
+    trunk_of(models).trainable = True
+    compile_again(models)
+
+
+def add_lora(models):
+    trunk_of(models).trainable = True
+    with models["a"].distribute_strategy.scope():
+        trunk_of(models).enable_lora(2)
+    compile_again(models)
+
+
+def scale_rate(models):
+    models["a"].optimizer.learning_rate = models["a"].optimizer.learning_rate.numpy() * 3
+
+
+def compile_one(models):
+    compile_again(models, names="a")
+
+
+def two_phases(directory, change, until=12, **options):
+    trainer, models = run_of(directory, frozen_heads, **options)
+    trainer.train(min(until, 6))
+    if until > 6:
+        change(models)
+        trainer.train(until)
+    return models
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        add_lora,
+        *(
+            pytest.param(change, marks=pytest.mark.slow)
+            for change in (unfreeze, compile_again, compile_one, scale_rate)
+        ),
+    ],
+)
+def test_two_phases_stopped_in_either_or_between_equal_an_unbroken_run(change, tmp_path, caplog):
+    options = {"strategy": strategy_of(2)}
+    for until in (3, 6, 9, 12):
+        models = two_phases(tmp_path, change, until, **options)
+    assert_identical(state_of(models), state_of(two_phases(None, change, **options)))
+    assert "afresh" not in caplog.text and "unfrozen" not in caplog.text
+
+
+def test_a_callback_that_unfreezes_repeats_that_in_set_state_or_the_resume_is_refused(tmp_path):
+    class Unfreeze(dd.Callback):
+        every, is_done = 4, False
+
+        def __call__(self, report):
+            self.set_state(True)
+
+        def get_state(self):
+            return self.is_done
+
+        def set_state(self, is_done):
+            if is_done and not self.is_done:
+                unfreeze(self.models)
+            self.is_done = is_done
+
+    def program(directory, until):
+        callback = Unfreeze()
+        trainer, callback.models = run_of(directory, frozen_heads)
+        trainer.train(until, callbacks=[callback])
+        return state_of(callback.models)
+
+    program(tmp_path, 4)
+    program(tmp_path, 5)
+    with pytest.raises(ValueError, match="'a' had been compiled again by step 5"):
+        run_of(tmp_path, frozen_heads)[0].train(7)
+    assert_identical(program(tmp_path, 7), program(None, 7))
+
+
+def test_restoring_the_best_between_phases_is_not_repeated_in_the_second(tmp_path):
+    def program(directory, until):
+        validation = dd.Validation(HELD_OUT, every=2, mode="max")
+        trainer, models = run_of(directory, one_head, validation=validation)
+        trainer.train(5)
+        trainer.restore_best()
+        trainer.train(until)
+        return weights_of(models)
+
+    program(tmp_path, 5)
+    program(tmp_path, 7)
+    assert_identical(program(tmp_path, 9), program(None, 9))
+
+
+def test_a_new_rate_is_used_and_told_and_a_callbacks_rate_is_kept(tmp_path, caplog):
+    def run(rate, until, halves=False):
+        def halve(_):
+            models["a"].optimizer.learning_rate = rate / 2
+
+        caplog.clear()
+        trainer, models = run_of(tmp_path, lambda: one_head(rate))
+        return trainer.train(until, callbacks=[halve] * halves).learning_rates["a"]
+
+    assert run(0.5, 1, halves=True) == run(0.5, 2) == 0.25 and "rate" not in caplog.text
+    assert run(0.125, 3) == 0.125
+    assert "rate of 'a' is now 0.125, as the program says; the checkpoint had 0.25" in caplog.text
+    assert run(0.5, 4) == 0.5
+    assert run(keras.optimizers.schedules.PiecewiseConstantDecay([3], [1.0, 0.25]), 5) == 0.25
+
+
+def test_another_optimizer_starts_afresh_on_the_saved_weights(tmp_path, caplog):
+    trainer, expected = run_of(tmp_path, one_head)
+    trainer.train(2)
+    trainer, models = run_of(tmp_path, lambda: heads("adam", names="a"))
+    assert_identical(weights_of(models), weights_of(expected))
+    trainer.train(3)
+    assert models["a"].optimizer.iterations.numpy() == 1 and "starts afresh" in caplog.text
+
+
+def test_variables_are_found_by_what_they_are_and_not_by_their_place(tmp_path):
+    def build(order):
+        inputs = keras.Input((3,))
+        outputs = [keras.layers.Dense(1, name=name)(inputs) for name in order]
+        model = keras.Model(inputs, keras.layers.Add()(outputs))
+        model.compile("sgd", "mse")
+        return {"a": model}
+
+    trainer, saved = run_of(tmp_path, lambda: build(["left", "right"]))
+    trainer.train(0)
+    _, models = run_of(tmp_path, lambda: build(["right", "left"]))
+    for name in ("left", "right"):
+        np.testing.assert_array_equal(*(m["a"].get_layer(name).kernel for m in (models, saved)))
+
+
+class Programs(stateful.RuleBasedStateMachine):
+    """One run does each action once. The other also evaluates, and restarts its program."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder, self.program, self.step = tempfile.TemporaryDirectory(), [], 0
+        self.plain, self.disturbed = self.start(None), self.start(self.folder.name)
+
+    def start(self, directory):
+        return run_of(directory, lambda: heads("adam", names="a"), checkpoint_every=2)
+
+    def do(self, action):
+        self.program.append(action)
+        action(*self.plain)
+        action(*self.disturbed)
+
+    @stateful.rule(steps=strategies.integers(1, 3), restart_after=strategies.integers(0, 2))
+    def train(self, steps, restart_after):
+        if 0 < restart_after < steps:
+            self.disturbed[0].train(self.step + restart_after)
+            self.restart()
+        until = self.step = self.step + steps
+        self.do(lambda trainer, _: trainer.train(until))
+
+    @stateful.rule()
+    def freeze(self):
+        self.do(lambda _, models: setattr(trunk_of(models), "trainable", False))
+
+    @stateful.rule(rate=strategies.sampled_from([1e-3, 1e-1]), unfreezes=strategies.booleans())
+    def compile(self, rate, unfreezes):
+        if unfreezes:
+            self.do(lambda _, models: setattr(trunk_of(models), "trainable", True))
+        self.do(lambda _, models: compile_again(models, rate))
+
+    @stateful.rule()
+    def scale_rate(self):
+        self.do(lambda _, models: scale_rate(models))
+
+    @stateful.rule()
+    def evaluate(self):
+        self.disturbed[0].evaluate(HELD_OUT)
+
+    @stateful.rule()
+    def restart(self):
+        self.disturbed = self.start(self.folder.name)
+        for action in self.program:
+            action(*self.disturbed)
+
+    def teardown(self):
+        with self.folder:
+            self.train(1, 0)
+            assert_identical(state_of(self.disturbed[1]), state_of(self.plain[1]))
+
+
+@pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.slow)])
+def test_any_program_ends_the_same_without_its_evaluations_and_restarts(examples):
+    settings = hypothesis.settings(
+        max_examples=examples,
+        stateful_step_count=10,
+        derandomize=True,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    stateful.run_state_machine_as_test(Programs, settings=settings)

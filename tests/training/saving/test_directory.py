@@ -1,0 +1,105 @@
+"""The lock, and writes that go wrong or are interrupted."""
+
+import errno
+import os
+import signal
+import socket
+import threading
+import time
+
+import pytest
+
+from distdispatch import run_format
+from distdispatch.training.saving import checkpoints
+from tests.toys import assert_identical, state_of
+from tests.training.runs import logged, one_head, run_of
+
+
+@pytest.fixture
+def on_write(monkeypatch):
+    """Makes all writes background ones. Returns a list of functions to call, one in each write."""
+    actions, write = [], run_format.write_checkpoint
+
+    def disturbed(path, manifest, arrays, positions):
+        def values():
+            if actions:
+                actions.pop(0)()
+            yield from arrays
+
+        write(path, manifest, values(), positions)
+
+    monkeypatch.setattr(checkpoints, "BACKGROUND_BYTES", 0)
+    monkeypatch.setattr(run_format, "write_checkpoint", disturbed)
+    return actions
+
+
+def files_of(directory):
+    return sorted(path.name[-5:] for path in (directory / "checkpoints").iterdir())
+
+
+def test_a_held_lock_names_its_holder_and_the_remedy(tmp_path):
+    def second(_):
+        for _ in range(2):
+            with pytest.raises(BlockingIOError) as refusal:
+                run_of(tmp_path, one_head)
+            messages.append(str(refusal.value))
+
+    messages = []
+    run_of(tmp_path, one_head)[0].train(1, callbacks=[second])
+    assert f"process {os.getpid()} on host {socket.gethostname()}" in messages[1]
+    assert f"delete {tmp_path / '.lock'}" in messages[1]
+
+
+def test_a_run_that_has_lost_its_marker_is_resumed(tmp_path):
+    run_of(tmp_path, one_head)[0].train(2)
+    (tmp_path / "run.json").unlink()
+    assert run_of(tmp_path, one_head)[0].train(3).counts == {"a": 3}
+    assert [line["step"] for line in logged(tmp_path)] == [2, 3] and (
+        tmp_path / "run.json"
+    ).exists()
+
+
+def test_steps_go_on_during_a_write_which_holds_the_values_of_its_own_step(tmp_path, on_write):
+    def note(report):
+        states[report.step] = state_of(models)
+        if report.step == 3:
+            has_gone_on.set()
+
+    has_gone_on, states, waited = threading.Event(), {}, []
+    on_write.append(lambda: waited.append(has_gone_on.wait(30)))
+    trainer, models = run_of(tmp_path, one_head, checkpoint_every=2, steps_per_loop=1)
+    trainer.train(3, callbacks=[note])
+    assert waited == [True] and files_of(tmp_path) == ["2.zip", "3.zip"]
+    run_format.list_checkpoints(tmp_path)[0].unlink()
+    assert_identical(state_of(run_of(tmp_path, one_head)[1]), states[2])
+
+
+def test_a_write_that_fails_in_the_background_ends_the_run_and_is_tried_again(tmp_path, on_write):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    on_write += [lambda: None, full]
+    trainer, _ = run_of(tmp_path, one_head, checkpoint_every=2)
+    with pytest.raises(OSError, match=r"No space.*intact"):
+        trainer.train(4)
+    on_write += [full, full]
+    with pytest.raises(OSError, match="No space"):
+        trainer.train(99)
+    assert trainer.step <= 8 and run_of(tmp_path, one_head)[0].step == 4
+
+
+@pytest.mark.parametrize("presses, files", [(1, ["2.zip", "3.zip"]), (2, ["2.zip"])])
+def test_ctrl_c_during_a_save_leaves_whole_checkpoints(presses, files, tmp_path, on_write):
+    def press():
+        for _ in range(presses):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.4)
+
+    trainer, _ = run_of(tmp_path, one_head)
+    trainer.train(2)
+    on_write.append(press)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(3)
+    assert files_of(tmp_path) == files
+    trainer.train(3)
+    assert files_of(tmp_path) == ["2.zip", "3.zip"]
