@@ -1,8 +1,8 @@
 """A random choice inside a Keras model or an input pipeline."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -11,12 +11,18 @@ import tensorflow as tf
 from distdispatch.checks import one_of
 from distdispatch.compat import versions
 from distdispatch.devices import randomness, scopes
+from distdispatch.devices.batches import Batch
 from distdispatch.policies.planning import probabilities
 from distdispatch.registry import as_registry
 
 __all__ = ["RandomChoice"]
 
 _MODES = ("identity", "mean", "sample")
+
+_Choice: TypeAlias = Callable[[Batch], Batch]
+_Weights: TypeAlias = Mapping[str, float] | Sequence[float] | None
+# What an output must agree with, by the words that introduce it in an error.
+_Expected: TypeAlias = dict[str, list[tf.TensorSpec]]
 
 
 @keras.saving.register_keras_serializable(package="distdispatch")
@@ -31,17 +37,28 @@ class RandomChoice(keras.Layer):
         seed: Seeds the layer's Keras seed state.
         inference: What applies unless `training=True`: "identity", "mean" (by weight), "sample"
             or an entry's name.
+
+    Raises:
+        ValueError: `weights` or `inference` does not fit the entries. In a call: the entries'
+            outputs differ in shape or dtype, or the layer was made outside the strategy's scope.
+
+    Example:
+        >>> flip = dd.RandomChoice({"same": tf.identity, "negate": tf.negative}, weights=[0, 1])
+        >>> flip(tf.ones(2), training=True).numpy().tolist()
+        [-1.0, -1.0]
+        >>> flip(tf.ones(2)).numpy().tolist()
+        [1.0, 1.0]
     """
 
     def __init__(
         self,
-        choices: Mapping[str, Any] | Sequence[Any],
+        choices: Mapping[str, _Choice] | Sequence[_Choice],
         *,
-        weights: Mapping[str, float] | Sequence[float] | None = None,
+        weights: _Weights = None,
         per_example: bool = False,
         seed: int | None = None,
         inference: str = "identity",
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         versions.require_keras_3()
         super().__init__(**kwargs)
@@ -61,7 +78,7 @@ class RandomChoice(keras.Layer):
         )
         self.supports_masking = all(getattr(c, "supports_masking", False) for c in self.choices)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: object) -> None:
         # Variables cannot be made inside a branch, and an optimizer must know them all.
         inputs = keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor(shape, self.compute_dtype), input_shape
@@ -70,7 +87,7 @@ class RandomChoice(keras.Layer):
             if isinstance(choice, keras.Layer) and not choice.built:
                 choice(inputs)
 
-    def call(self, inputs: Any, training: bool | None = False) -> Any:
+    def call(self, inputs: Batch, training: bool | None = False) -> Batch:
         mode = "sample" if training else self.inference
         if mode == "identity":
             return inputs
@@ -106,7 +123,7 @@ class RandomChoice(keras.Layer):
         choices = map(keras.saving.deserialize_keras_object, options.pop("choices"))
         return cls(dict(zip(options.pop("names"), choices, strict=True)), **options)
 
-    def _draw(self, shape: Any, chances: Sequence[float]) -> tf.Tensor:
+    def _draw(self, shape: "Sequence[int] | tf.Tensor", chances: Sequence[float]) -> tf.Tensor:
         context = tf.distribute.get_replica_context()
         seed = tf.cast(self.seed_generator.next(), tf.int64)
         if context is not None and context.num_replicas_in_sync > 1:
@@ -120,11 +137,12 @@ class RandomChoice(keras.Layer):
         bounds = np.cumsum(chances)[:-1] * 2**32
         return tf.reduce_sum(tf.cast(tf.cast(bits, tf.float64)[..., None] >= bounds, tf.int32), -1)
 
-    def _apply(self, index: int, inputs: Any, expected: dict[str, Any]) -> Any:
+    def _apply(self, index: int, inputs: Batch, expected: _Expected) -> Batch:
         output = tf.nest.map_structure(tf.convert_to_tensor, self.choices[index](inputs))
         found, name = _specs(output), self._names[index]
-        origin, wanted = next(iter(expected.items()), (f"entry {name!r} returns", found))
-        expected[origin] = wanted
+        if not expected:
+            expected[f"entry {name!r} returns"] = found
+        ((origin, wanted),) = expected.items()
         if len(found) != len(wanted) or not all(
             map(tf.TensorSpec.is_compatible_with, found, wanted)
         ):
@@ -136,7 +154,7 @@ class RandomChoice(keras.Layer):
         return tf.nest.pack_sequence_as(output, [tf.ensure_shape(x, s.shape) for x, s in leaves])
 
 
-def _by_name(weights: Any, defaults: dict[str, float]) -> dict[str, float]:
+def _by_name(weights: _Weights, defaults: dict[str, float]) -> dict[str, float]:
     if weights is None:
         return defaults
     if len(weights) != len(defaults) or (
@@ -148,7 +166,7 @@ def _by_name(weights: Any, defaults: dict[str, float]) -> dict[str, float]:
     return dict(zip(defaults, weights, strict=True))
 
 
-def _specs(nest: Any) -> list[tf.TensorSpec]:
+def _specs(nest: Batch) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in tf.nest.flatten(nest)]
 
 

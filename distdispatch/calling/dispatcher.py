@@ -1,20 +1,23 @@
 """Picks one entry per step and calls it across all devices."""
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from distdispatch.calling import in_graph
-from distdispatch.calling.entry import Branch
-from distdispatch.calling.outputs import COMBINES
+from distdispatch.calling.entry import Branch, Scope, Shared, between_replicas
+from distdispatch.calling.interrupts import Relay
+from distdispatch.calling.outputs import COMBINES, Output
 from distdispatch.checks import one_of, whole_number
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.compat import versions
 from distdispatch.devices import batches, scopes
+from distdispatch.devices.batches import Batch, Specs
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas, replicas_met
 from distdispatch.engines import ENGINES
@@ -29,10 +32,10 @@ from distdispatch.registry import as_registry
 class Result:
     """One call. Inside a `tf.function` the fields are tensors, and it can be returned as it is."""
 
-    step: Any
-    index: Any
-    name: Any
-    value: Any
+    step: "int | tf.Tensor"
+    index: "int | tf.Tensor"
+    name: "str | tf.Tensor"
+    value: Output
 
     def __tf_flatten__(self) -> tuple[None, tuple[Any, ...]]:
         return None, (self.step, self.index, self.name, self.value)
@@ -56,6 +59,19 @@ class Dispatcher:
         combine: "concat", "sum", "mean" (weighted by shard size) or "none".
         output_signature: The specs of `value`, so that plain functions need not be traced when
             the call is inside a `tf.function`.
+
+    Raises:
+        TypeError: An entry cannot be called, or is a Keras 2 model.
+        ValueError: An option is unknown, a model was built outside the strategy's scope, or the
+            workers of a cluster differ in their settings.
+
+    Example:
+        >>> entries = {"double": lambda x: 2 * x, "negate": tf.negative}
+        >>> dispatch = dd.Dispatcher(entries, policy=dd.policies.cycle())
+        >>> for result in (dispatch(np.array([1, 2])) for _ in range(2)):
+        ...     print(result.name, result.value.numpy())
+        double [2 4]
+        negate [-1 -2]
     """
 
     def __init__(
@@ -68,7 +84,7 @@ class Dispatcher:
         engine: str = "py_function",
         jit_compile: bool = False,
         combine: str = "concat",
-        output_signature: Any = None,
+        output_signature: Specs = None,
     ) -> None:
         entries = as_registry(registry)
         one_of("combine", combine, COMBINES)
@@ -82,17 +98,22 @@ class Dispatcher:
         self._exchange = Exchange(self._replicas)
         names = self._picker.names
         self._branches = {
-            i: Branch(names[i], entries[names[i]], self._replicas, combine, jit_compile)
+            i: Branch(names[i], entries[names[i]], self._exchange, combine, jit_compile)
             for i in self._picker.active
         }
+        self._has_plain_entries = any(branch.is_plain for branch in self._branches.values())
         self._jit_compile = jit_compile
         self._per_replica = combine == "none"
         self._signature = output_signature
         self._fully_traced: list[Trace] = []
         self._lock = threading.Lock()
+        # Workers pair their calls by order, so there one call must end before the next picks.
+        self._turn: Scope = (
+            threading.RLock() if self._replicas.in_cluster else contextlib.nullcontext()
+        )
         self._step = 0
         self._counts = [0] * len(names)
-        with tf.init_scope():
+        with tf.init_scope(), batches.on_host():
             self._anchor = tf.Variable(0.0, name="dispatch_anchor")
             self._exchange.require_same(self._picker.description(), "Give all the same settings.")
 
@@ -102,17 +123,26 @@ class Dispatcher:
         return self._step
 
     @step.setter
-    def step(self, step: Any) -> None:
+    def step(self, step: "int | tf.Tensor | tf.Variable") -> None:
         with self._lock:
-            self._step = whole_number("step", step.numpy() if tf.is_tensor(step) else step)
+            self._step = whole_number("step", np.asarray(step)[()] if tf.is_tensor(step) else step)
 
     @property
     def counts(self) -> dict[str, int]:
         """How often each entry was called."""
         return dict(zip(self._picker.names, self._counts, strict=True))
 
-    def __call__(self, /, *batch: Any, **shared: Any) -> Result:
-        """Splits the positional arguments along axis 0. Keyword arguments reach replicas whole."""
+    def __call__(self, /, *batch: Batch, **shared: object) -> Result:
+        """Splits the positional arguments along axis 0. Keyword arguments reach replicas whole.
+
+        An entry's own exception arrives with its type, and a note that names the entry.
+
+        Raises:
+            ValueError: The batch cannot be split, or the outputs cannot be combined.
+            TypeError: An argument or an output cannot become a tensor.
+            RuntimeError: The call is under a gradient tape or inside an XLA function.
+            ConnectionError: Another worker of the cluster has stopped.
+        """
         if not tf.executing_eagerly() and tf_compat.inside_xla():
             raise RuntimeError(
                 "A Dispatcher cannot run inside an XLA function, because it picks in Python. Give "
@@ -124,16 +154,23 @@ class Dispatcher:
             raise RuntimeError(in_graph.TAPE_MESSAGE)
         batch = batches.as_tensors(batch, "The batch")
         if not tf.executing_eagerly():
-            return self._call_in_graph(batch, shared)
+            with between_replicas(self._replicas):
+                return self._call_in_graph(batch, shared)
+        if not self._is_lazy:
+            return self._pick_and_call(batch, shared)
+        if threading.current_thread() is threading.main_thread() and self._next_is_plain():
+            relay = Relay()
+            return relay.call(lambda: self._carried(batch, shared, relay.listening))
+        return self._carried(batch, shared, contextlib.nullcontext)
 
-        def call() -> Result:
-            # The lock is taken on the thread that does the work, which may take it again.
-            with self._replicas.one_thread_at_a_time():
-                if not self._is_lazy:
-                    self._trace_all(batch, _with_tensors(shared))
-                return self._pick_and_call(batch, shared)
+    def _carried(self, batch: Batch, shared: Shared, around: Callable[[], Scope]) -> Result:
+        return self._engine.call(lambda: self._pick_and_call(batch, shared, around))
 
-        return self._engine.call(call) if self._is_lazy else call()
+    def _next_is_plain(self) -> bool:
+        if not self._has_plain_entries:
+            return False
+        with self._lock:
+            return self._branches[self._picker.pick(self._step)].is_plain
 
     def _pick(self) -> tuple[int, int]:
         with self._lock:
@@ -143,23 +180,29 @@ class Dispatcher:
             self._counts[index] += 1
         return step, index
 
-    def _pick_and_call(self, batch: Any, shared: dict[str, Any]) -> Result:
-        step, index = self._pick()
-        branch = self._branches[index]
-        if self._replicas.in_cluster:
-            self._exchange.require_same({"step": step, "pick": branch.name}, "Keep them in step.")
-        try:
-            if branch.is_plain and self._is_lazy:
-                value = branch.across_replicas(batch, shared)
-            else:
-                value = branch.traces(batch, _with_tensors(shared))
-        except Exception as error:
-            self._exchange.blame_peers(error)
-            blame_entry(error, branch.name, self._jit_compile)
-            raise
+    def _pick_and_call(
+        self, batch: Batch, shared: Shared, around: Callable[[], Scope] = contextlib.nullcontext
+    ) -> Result:
+        with self._turn, between_replicas(self._replicas):
+            if not self._is_lazy:
+                self._trace_all(batch, _with_tensors(shared))
+            step, index = self._pick()
+            branch = self._branches[index]
+            if self._replicas.in_cluster:
+                facts = {"step": step, "pick": branch.name}
+                self._exchange.require_same(facts, "Keep them in step.")
+            try:
+                if branch.is_plain and self._is_lazy:
+                    value = branch.across_replicas(batch, shared, around)
+                else:
+                    value = branch.call_traced(batch, _with_tensors(shared))
+            except Exception as error:
+                self._exchange.blame_peers(error)
+                blame_entry(error, branch.name, self._jit_compile)
+                raise
         return Result(step, index, branch.name, self._finished(value))
 
-    def _trace_all(self, batch: Any, shared: dict[str, Any]) -> None:
+    def _trace_all(self, batch: Batch, shared: Shared) -> None:
         if any(trace.accepts((batch, shared)) for trace in self._fully_traced):
             return
         for branch in self._branches.values():
@@ -171,14 +214,16 @@ class Dispatcher:
         self._fully_traced.append(trace)
 
     def _pick_in_graph(self) -> tuple[tf.Tensor, tf.Tensor]:
-        def pick() -> tuple[np.int64, np.int32]:
+        def pick() -> tuple[tf.Tensor, tf.Tensor]:
             step, index = self._pick()
-            return np.int64(step), np.int32(index)
+            with batches.on_host():
+                return tf.constant(step, tf.int64), tf.constant(index, tf.int32)
 
-        step, index = tf.py_function(pick, [], [tf.int64, tf.int32])
-        return tf.ensure_shape(step, []), tf.ensure_shape(index, [])
+        with batches.on_host():
+            step, index = tf.py_function(pick, [], [tf.int64, tf.int32])
+            return tf.ensure_shape(step, []), tf.ensure_shape(index, [])
 
-    def _call_in_graph(self, batch: Any, shared: dict[str, Any]) -> Result:
+    def _call_in_graph(self, batch: Batch, shared: Shared) -> Result:
         signature = self._signature
         if self._per_replica and signature is not None:
             signature = (signature,) * len(self._replicas.ids)
@@ -188,7 +233,7 @@ class Dispatcher:
         value = in_graph.without_gradient(value, self._anchor, (batch, shared))
         return Result(step, index, tf.gather(self._picker.names, index), self._finished(value))
 
-    def _call_on_replica(self, batch: Any, shared: dict[str, Any]) -> Result:
+    def _call_on_replica(self, batch: Batch, shared: Shared) -> Result:
         context = tf.distribute.get_replica_context()
         if tf.executing_eagerly():
             step, index = context.merge_call(lambda _: self._pick())
@@ -208,15 +253,17 @@ class Dispatcher:
                 "tf.function, so they can neither agree on a pick there nor reduce inside an "
                 f"entry. Call the Dispatcher outside strategy.run. {in_graph.ALTERNATIVES}"
             ) from error
-        if eagerly and any(branch.is_plain for branch in self._branches.values()):
+        if eagerly and self._has_plain_entries:
             value = in_graph.without_gradient(value, self._anchor, (batch, shared))
         return Result(step, index, tf.gather(self._picker.names, index), value)
 
-    def _finished(self, value: Any) -> Any:
+    def _finished(self, value: Output) -> Output:
         return self._replicas.distribute(value) if self._per_replica else value
 
 
-def _strategy_for(entries: Mapping[str, Any], strategy: Any) -> tf.distribute.Strategy:
+def _strategy_for(
+    entries: Mapping[str, Any], strategy: tf.distribute.Strategy | None
+) -> tf.distribute.Strategy:
     owned = {}
     for name, target in entries.items():
         versions.refuse_keras_2(target, f"Entry {name!r}")
@@ -229,7 +276,7 @@ def _strategy_for(entries: Mapping[str, Any], strategy: Any) -> tf.distribute.St
     return strategy
 
 
-def _with_tensors(shared: dict[str, Any]) -> dict[str, Any]:
+def _with_tensors(shared: Shared) -> Shared:
     """Arrays become inputs of a trace; every other value is a constant in it."""
     return shared and tf.nest.map_structure(
         lambda x: tf.convert_to_tensor(x) if isinstance(x, (np.ndarray, np.generic)) else x, shared

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import tensorflow as tf
 
-from distdispatch.calling.entry import Branch
-from distdispatch.calling.outputs import as_outputs
+from distdispatch.calling.entry import Branch, Shared
+from distdispatch.calling.outputs import Leaf, Output, as_outputs
 from distdispatch.devices import batches, thread_pool
+from distdispatch.devices.batches import Batch, Specs
 from distdispatch.engines import py_function, switch
 from distdispatch.engines.tracing import Trace, specs_of
 
@@ -20,7 +20,8 @@ TAPE_MESSAGE = (
     f"its replicas. {ALTERNATIVES}"
 )
 
-Call = Callable[[Branch, Any, Any], Any]
+Call = Callable[[Branch, Batch, Shared], Output]
+Arguments = tuple[Batch, Shared]
 
 
 class EmbeddedCall:
@@ -32,18 +33,21 @@ class EmbeddedCall:
         run_plain_eagerly: Whether plain functions go through a py_function.
     """
 
-    def __init__(self, call: Call, signature: Any, run_plain_eagerly: bool) -> None:
+    def __init__(self, call: Call, signature: Specs, run_plain_eagerly: bool) -> None:
         self._call = call
         self._specs = signature
         self._origin = None if signature is None else "output_signature states"
         self._is_stated = signature is not None
         self._run_plain_eagerly = run_plain_eagerly
+        self._nesting = 0
 
-    def build(self, index: tf.Tensor, branches: Mapping[int, Branch], arguments: Any) -> Any:
+    def build(
+        self, index: tf.Tensor, branches: Mapping[int, Branch], arguments: Arguments
+    ) -> Output:
         plain = {i: b for i, b in branches.items() if b.is_plain and self._run_plain_eagerly}
         for branch in plain.values():
             self._inspect(branch, arguments)
-        cases: dict[int, Callable[[], Any]] = {
+        cases: dict[int, Callable[[], list[Leaf]]] = {
             i: functools.partial(self._traced, branch, arguments) for i, branch in branches.items()
         }
         cases |= dict.fromkeys(plain, functools.partial(self._eager, index, plain, arguments))
@@ -51,10 +55,10 @@ class EmbeddedCall:
         supply = iter(tf.nest.flatten(flat))
         return tf.nest.map_structure(lambda spec: spec and next(supply), self._specs)
 
-    def _traced(self, branch: Branch, arguments: Any) -> list[Any]:
+    def _traced(self, branch: Branch, arguments: Arguments) -> list[Leaf]:
         return self._checked(self._call(branch, *arguments), branch.name)
 
-    def _inspect(self, branch: Branch, arguments: Any) -> None:
+    def _inspect(self, branch: Branch, arguments: Arguments) -> None:
         """Traces a plain function, only to learn its output and whether it can deadlock."""
         has_spare_thread = thread_pool.size() > 1
         if self._is_stated and has_spare_thread:
@@ -75,31 +79,39 @@ class EmbeddedCall:
             raise
         if not has_spare_thread and trace.concrete.graph.as_graph_def().library.function:
             raise RuntimeError(hang)
+        self._nesting = max(self._nesting, py_function.nesting_in(trace.concrete))
         self._agree(trace.output_specs, branch.name)
 
-    def _eager(self, index: tf.Tensor, plain: Mapping[int, Branch], arguments: Any) -> list[Any]:
+    def _eager(
+        self, index: tf.Tensor, plain: Mapping[int, Branch], arguments: Arguments
+    ) -> list[Leaf]:
         leaves = tf.nest.flatten(arguments)
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, batches.TENSORS)]
 
-        def run(pick: tf.Tensor, *tensors: Any) -> list[Any]:
+        # A py_function's body runs outside the device scope that it was traced in.
+        device = tf.constant(0).device
+
+        def run(pick: tf.Tensor, *tensors: Leaf) -> list[Leaf]:
             given = dict(zip(places, tensors, strict=True))
             now = [given.get(place, leaf) for place, leaf in enumerate(leaves)]
             branch = plain[int(pick)]
-            output = self._call(branch, *tf.nest.pack_sequence_as(arguments, now))
-            return self._checked(output, branch.name)
+            with tf.device(device):
+                output = self._call(branch, *tf.nest.pack_sequence_as(arguments, now))
+                return self._checked(output, branch.name)
 
         specs = [spec for spec in tf.nest.flatten(self._specs) if spec is not None]
         kinds = [spec.dtype if isinstance(spec, tf.TensorSpec) else spec for spec in specs]
-        outputs = py_function.call_from_graph(run, [index, *(leaves[i] for i in places)], kinds)
+        inputs = [index, *(leaves[i] for i in places)]
+        outputs = py_function.call_from_graph(run, inputs, kinds, self._nesting)
         return list(map(_with_static_shape, outputs, specs))
 
-    def _checked(self, output: Any, name: str) -> list[Any]:
+    def _checked(self, output: Output, name: str) -> list[Leaf]:
         output = as_outputs(output, name)
         self._agree(specs_of(output), name)
         pairs = zip(tf.nest.flatten(output), tf.nest.flatten(self._specs), strict=True)
         return [_with_static_shape(value, spec) for value, spec in pairs if spec is not None]
 
-    def _agree(self, specs: Any, name: str) -> None:
+    def _agree(self, specs: Specs, name: str) -> None:
         if self._origin is None:
             self._specs, self._origin = specs, f"entry {name!r} returns"
         elif not _compatible(specs, self._specs):
@@ -110,7 +122,7 @@ class EmbeddedCall:
             )
 
 
-def without_gradient(value: Any, anchor: tf.Variable, inputs: Any) -> Any:
+def without_gradient(value: Output, anchor: tf.Variable, inputs: Arguments) -> Output:
     """Returns `value`, with a gradient that raises.
 
     `anchor` is a trainable variable, which any tape watches. Without it, a tape would not see the
@@ -118,13 +130,13 @@ def without_gradient(value: Any, anchor: tf.Variable, inputs: Any) -> Any:
     """
 
     @tf.custom_gradient
-    def guarded(tensor: tf.Tensor, *_: tf.Tensor) -> Any:
-        def refuse(*_: Any) -> None:
+    def guarded(tensor: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, Callable[..., None]]:
+        def refuse(*_: object) -> None:
             raise RuntimeError(TAPE_MESSAGE)
 
         return tf.identity(tensor), refuse
 
-    def is_float(leaf: Any) -> bool:
+    def is_float(leaf: object) -> bool:
         return isinstance(leaf, tf.Tensor) and (leaf.dtype.is_floating or leaf.dtype.is_complex)
 
     sources = [anchor.read_value(), *filter(is_float, tf.nest.flatten(inputs))]
@@ -135,7 +147,7 @@ def without_gradient(value: Any, anchor: tf.Variable, inputs: Any) -> Any:
     )
 
 
-def _compatible(found: Any, wanted: Any) -> bool:
+def _compatible(found: Specs, wanted: Specs) -> bool:
     try:
         tf.nest.assert_same_structure(found, wanted, check_types=False)
     except (TypeError, ValueError):
@@ -144,5 +156,5 @@ def _compatible(found: Any, wanted: Any) -> bool:
     return all(a is b or (a and b and b.is_compatible_with(a)) for a, b in pairs)
 
 
-def _with_static_shape(value: Any, spec: tf.TypeSpec) -> Any:
+def _with_static_shape(value: Leaf, spec: tf.TypeSpec) -> Leaf:
     return tf.ensure_shape(value, spec.shape) if isinstance(value, tf.Tensor) else value

@@ -1,19 +1,24 @@
 """Turns the replicas' outputs into the output that one device would give."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from distdispatch.devices.batches import TENSORS
-from distdispatch.devices.replicas import Replicas, Shards
+from distdispatch.devices.cluster.messages import Exchange
+from distdispatch.devices.replicas import Shards
 
 COMBINES = ("concat", "sum", "mean", "none")
 
+Output: TypeAlias = Any  # A nest of what an entry returns, whose structure only the user knows.
+Leaf: TypeAlias = "tf.Tensor | tf.RaggedTensor | tf.SparseTensor"
+
 
 def combine_outputs(
-    outputs: list[Any], how: str, shards: Shards, replicas: Replicas, name: str
-) -> Any:
+    outputs: list[Output], how: str, shards: Shards, exchange: Exchange, name: str
+) -> Output:
     """Combines one nest per replica. With `how="none"` it returns a tuple of them."""
     try:
         for other in outputs[1:]:
@@ -27,21 +32,25 @@ def combine_outputs(
     if how == "none":
         return tuple(outputs)
 
-    def join(*values: Any) -> Any:
+    def join(*values: Leaf) -> "Leaf | None":
         if values[0] is None:
             return None
         _check(values, how, name)
-        return replicas.gather(values) if how == "concat" else _add(values, how, shards, replicas)
+        if how != "concat":
+            return _add(values, how, shards, exchange)
+        if isinstance(values[0], tf.SparseTensor):
+            return exchange.joined(tf.sparse.concat(0, list(values)))
+        return exchange.joined(tf.concat(list(values), axis=0))
 
     return tf.nest.map_structure(join, *outputs)
 
 
-def as_outputs(output: Any, name: str) -> Any:
+def as_outputs(output: Output, name: str) -> Output:
     """Returns what an entry returned, with tensors as leaves."""
     return tf.nest.map_structure(lambda leaf: _as_tensor(leaf, name), output)
 
 
-def _as_tensor(value: Any, name: str) -> Any:
+def _as_tensor(value: object, name: str) -> "Leaf | None":
     if value is None or isinstance(value, TENSORS):
         return value
     try:
@@ -53,7 +62,7 @@ def _as_tensor(value: Any, name: str) -> Any:
         ) from None
 
 
-def _check(values: tuple[Any, ...], how: str, name: str) -> None:
+def _check(values: Sequence[Leaf], how: str, name: str) -> None:
     first = values[0]
     if how == "concat" and first.shape.rank == 0:
         raise ValueError(
@@ -77,7 +86,8 @@ def _check(values: tuple[Any, ...], how: str, name: str) -> None:
             )
 
 
-def _add(values: tuple[Any, ...], how: str, shards: Shards, replicas: Replicas) -> tf.Tensor:
+def _add(values: Sequence[Leaf], how: str, shards: Shards, exchange: Exchange) -> tf.Tensor:
+    replicas = exchange.replicas
     if how == "mean" and values[0].dtype.is_integer:
         values = tuple(tf.cast(value, tf.float32) for value in values)
     # The first replica always counts, so that an empty batch gives what it gives on one device.
@@ -88,4 +98,4 @@ def _add(values: tuple[Any, ...], how: str, shards: Shards, replicas: Replicas) 
         term = value * tf.cast(weights[replica], value.dtype) if how == "mean" else value
         # An empty shard's mean is NaN, which a weight of 0 would not remove.
         terms.append(tf.where(sizes[replica] > 0, term, tf.zeros_like(term)))
-    return replicas.total(terms)
+    return exchange.total(tf.add_n(terms))

@@ -5,11 +5,13 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import converter
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.distribute import cross_device_utils
+from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import kernels
@@ -18,6 +20,17 @@ from tensorflow.python.ops import cond_v2, control_flow_util
 _this_thread = threading.local()
 # A strategy that the user makes, and a cluster's, number their groups from 1.
 _key_bases = itertools.count(1000, 100)
+_host_group_keys = itertools.count(1_000_000)
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+
+
+class Collectives(Protocol):
+    """One device's side of a group's collective ops. `all_gather` only works in a graph."""
+
+    def all_reduce(self, tensor: tf.Tensor, /) -> tf.Tensor: ...
+
+    def all_gather(self, tensor: tf.Tensor, axis: int, /) -> tf.Tensor: ...
 
 
 def has_kernel(op: str) -> bool:
@@ -57,13 +70,69 @@ def mirrored_with_own_keys(devices: Sequence[str]) -> tf.distribute.MirroredStra
     return strategy
 
 
-def reduces_on_one_device(strategy: Any) -> bool:
+def communication_options(
+    strategy: tf.distribute.Strategy,
+) -> tf.distribute.experimental.CommunicationOptions:
+    """Returns the implementation and the timeout of a mirrored strategy's collectives."""
+    return strategy.extended._communication_options
+
+
+def host_collectives(strategy: tf.distribute.Strategy, workers: int) -> Collectives:
+    """Joins a new group of the workers' CPUs. Every worker must join groups in the same order."""
+    device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
+    host = device.replace(device_type="CPU", device_index=0).to_string()
+    keys = cross_device_utils.CollectiveKeys(next(_host_group_keys))
+    options = tf.distribute.experimental.CommunicationOptions(
+        timeout_seconds=communication_options(strategy).timeout_seconds
+    )
+    launcher: Collectives = cross_device_utils.CollectiveReplicaLauncher(
+        keys.get_group_key([host]), workers, keys, host, options
+    )
+    return launcher
+
+
+def launches_collectives(graph: tf.Graph) -> bool:
+    """Whether devices wait for each other in a function's graph, or in one that it calls."""
+    # A collective op captures a new key at each call, through any depth of functions.
+    return bool(getattr(graph, "deferred_external_captures", ())) or any(
+        op.type.startswith("Nccl") for op in graph.get_operations()
+    )
+
+
+def hold_while_replicas_meet(lock: contextlib.AbstractContextManager[object]) -> None:
+    """Makes this replica hold `lock` in each `merge_call`, until its `strategy.run` ends."""
+    replica = tf.distribute.get_replica_context()
+    merge_call = replica.merge_call
+
+    def locked_merge_call(merge_fn: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        def locked(*values: object, **named: object) -> object:
+            with lock:
+                return merge_fn(*values, **named)
+
+        return merge_call(locked, *args, **kwargs)
+
+    replica.merge_call = locked_merge_call
+
+
+def slurm_tasks(node_list: str, tasks_per_node: str) -> list[tuple[str, int]]:
+    """Returns each host and its number of tasks, in Slurm's order. The resolver sorts them."""
+    hosts = slurm_cluster_resolver.expand_hostlist(node_list)
+    counts = slurm_cluster_resolver.expand_tasks_per_node(tasks_per_node)
+    return list(zip(hosts, counts, strict=True))
+
+
+def takes_lock(function: ConcreteFunction, section: tf.CriticalSection) -> bool:
+    """Whether `function`, or one that it calls, enters the critical section."""
+    return any(capture is section._handle for capture in function.graph.external_captures)
+
+
+def reduces_on_one_device(strategy: tf.distribute.Strategy) -> bool:
     """Whether a strategy sums without collectives. It has no getter for its cross-device ops."""
     ops = getattr(strategy.extended, "_cross_device_ops", None)
     return isinstance(ops, tf.distribute.ReductionToOneDevice)
 
 
-def flat_caller(function: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
+def flat_caller(function: ConcreteFunction) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
     """Calls a concrete function on flat tensors. The public call costs as much as a small step."""
     atomic, runtime = function.inference_fn, context.context()
     # A collective takes a new key at each call, without which its shapes could not vary.
@@ -104,7 +173,7 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return converted
 
 
-def is_compiled(function: Any) -> bool:
+def is_compiled(function: tf.types.experimental.PolymorphicFunction) -> bool:
     """Whether a `tf.function` was made with `jit_compile=True`, which has no public getter."""
     return bool(function._jit_compile)
 

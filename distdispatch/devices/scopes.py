@@ -1,25 +1,30 @@
 """Which strategy a job runs under, and whether its variables belong to it."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
 
 from distdispatch.compat import versions
 
+if TYPE_CHECKING:
+    import keras
 
-def storage(variable: Any) -> tf.Variable:
+Variable: TypeAlias = "tf.Variable | keras.Variable"
+
+
+def storage(variable: Variable) -> tf.Variable:
     """Returns the TensorFlow variable behind a Keras variable, or the variable itself."""
     return variable if isinstance(variable, tf.Variable) else variable.value
 
 
-def copies(variable: Any) -> Sequence[tf.Variable]:
+def copies(variable: Variable) -> Sequence[tf.Variable]:
     """Returns a variable's copy on each device in this process."""
     stored = storage(variable)
     return tuple(getattr(stored, "values", [stored]))
 
 
-def variables_of(holder: Any) -> list[Any]:
+def variables_of(holder: object) -> list[Variable]:
     """Returns the variables of a model, layer, module, generator or variable; none for the rest."""
     if isinstance(holder, tf.Variable) or isinstance(getattr(holder, "value", None), tf.Variable):
         return [holder]
@@ -28,7 +33,7 @@ def variables_of(holder: Any) -> list[Any]:
     return variables_of(holder.state) if hasattr(holder, "state") else []
 
 
-def are_on_cpu(variables: Iterable[Any]) -> bool:
+def are_on_cpu(variables: Iterable[Variable]) -> bool:
     devices = (tf.DeviceSpec.from_string(storage(variable).device) for variable in variables)
     return all(device.device_type == "CPU" for device in devices)
 
@@ -37,7 +42,9 @@ def is_default(strategy: tf.distribute.Strategy) -> bool:
     return not isinstance(strategy, _KINDS)
 
 
-def choose_strategy(strategy: Any, variables: Iterable[Any]) -> tf.distribute.Strategy:
+def choose_strategy(
+    strategy: tf.distribute.Strategy | None, variables: Iterable[Variable]
+) -> tf.distribute.Strategy:
     """Returns `strategy`, else the current scope's, else the variables', else the default one."""
     versions.require_keras_3()
     if strategy is None:
@@ -56,7 +63,7 @@ def choose_strategy(strategy: Any, variables: Iterable[Any]) -> tf.distribute.St
 
 
 def require_in_scope(
-    strategy: tf.distribute.Strategy, variables: Iterable[Any], subject: str
+    strategy: tf.distribute.Strategy, variables: Iterable[Variable], subject: str
 ) -> None:
     """Raises if a variable was not made in the strategy's scope. `subject` starts the message."""
     mirrors = isinstance(strategy, _KINDS[:2])

@@ -1,6 +1,5 @@
 """The default engine: a `tf.function` whose `tf.py_function` picks an entry and calls it."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ import tensorflow as tf
 
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import thread_pool
+from distdispatch.devices.batches import on_host
 
 _Result = TypeVar("_Result")
 
@@ -28,7 +28,7 @@ class _Callers:
             self._count += entered
             return entered
 
-    def enter_for_good(self) -> None:
+    def reserve_one(self) -> None:
         with self._lock:
             self._count += 1
 
@@ -38,6 +38,8 @@ class _Callers:
 
 
 _callers = _Callers()
+_turns: list[tf.CriticalSection] = []
+_turns_lock = threading.Lock()
 
 
 class PyFunctionEngine:
@@ -81,7 +83,8 @@ class _Carrier:
 
     def __init__(self) -> None:
         state: dict[str, Any] = {}
-        answers = {True: tf.constant(True), False: tf.constant(False)}
+        with on_host():
+            answers = {True: tf.constant(True), False: tf.constant(False)}
 
         def work() -> None:
             tf_compat.keep_thread_state()
@@ -95,7 +98,8 @@ class _Carrier:
             return answers[bool(state["result"])]
 
         def once() -> None:
-            tf.py_function(work, [], [])
+            with on_host():
+                tf.py_function(work, [], [])
 
         def step() -> tf.Tensor:
             goes_on = tf.py_function(work_and_answer, [], tf.bool)
@@ -103,11 +107,12 @@ class _Carrier:
             return goes_on
 
         def loop() -> None:
-            tf.while_loop(lambda more: more, lambda _: [step()], [True], parallel_iterations=1)
+            with on_host():
+                tf.while_loop(lambda more: more, lambda _: [step()], [True], parallel_iterations=1)
 
         self._state = state
         self._bodies = {False: once, True: loop}
-        self._graphs: dict[bool, Any] = {}
+        self._graphs: dict[bool, tuple[tf_compat.ConcreteFunction, Callable[..., object]]] = {}
 
     def carry(self, job: Callable[[], Any], repeat: bool) -> Any:
         if repeat not in self._graphs:
@@ -124,19 +129,29 @@ class _Carrier:
 
 
 def call_from_graph(
-    function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[tf.DType]
+    function: Callable[..., object],
+    inputs: Sequence[object],
+    kinds: Sequence[tf.DType | tf.TypeSpec],
+    nesting: int,
 ) -> list[tf.Tensor]:
-    """A py_function for a user's own graph, which any number of threads may be running."""
-    outputs = _one_at_a_time().execute(
-        lambda: tf.py_function(function, list(inputs), list(dtypes)),
+    """A py_function for a user's own graph, which any number of threads may be running.
+
+    Such calls take turns, and those that wait hold no pool thread. `nesting` says how deep
+    `function` makes further ones: each depth has its own turn, or it would wait for itself.
+    """
+    with _turns_lock:
+        while len(_turns) <= nesting:
+            _callers.reserve_one()
+            with tf.init_scope(), on_host():
+                _turns.append(tf.CriticalSection(shared_name=f"distdispatch_turn_{len(_turns)}"))
+    outputs = _turns[nesting].execute(
+        lambda: tf.py_function(function, list(inputs), list(kinds)),
         exclusive_resource_access=False,
     )
-    return list(outputs) if dtypes else []
+    return list(outputs) if kinds else []
 
 
-@functools.cache
-def _one_at_a_time() -> tf.CriticalSection:
-    """Those who wait for this lock hold no pool thread, so one thread is enough for all."""
-    _callers.enter_for_good()
-    with tf.init_scope(), tf.device("CPU:0"):
-        return tf.CriticalSection()
+def nesting_in(function: tf_compat.ConcreteFunction) -> int:
+    """Returns how many levels of `call_from_graph` there are in a function."""
+    taken = [depth for depth, turn in enumerate(_turns, 1) if tf_compat.takes_lock(function, turn)]
+    return max(taken, default=0)

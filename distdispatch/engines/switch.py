@@ -1,17 +1,21 @@
 """The graph engine: every entry is traced, and a switch runs the picked one."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.devices.batches import on_host
+
+_Result = TypeVar("_Result")
+
 
 def switch(
     index: tf.Tensor,
-    branches: Mapping[int, Callable[[], Any]],
-    case: Callable[..., Any] = tf.switch_case,
-) -> Any:
+    branches: Mapping[int, Callable[[], _Result]],
+    case: Callable[..., _Result] = tf.switch_case,
+) -> _Result:
     """Runs `branches[index]`. Entries may share a branch, and those never picked need none."""
     distinct = list(dict.fromkeys(branches.values()))
     if len(distinct) == 1:
@@ -21,5 +25,6 @@ def switch(
     for entry, branch in branches.items():
         places[entry] = distinct.index(branch)
     if not np.array_equal(places, np.arange(len(places))):
-        index = tf.gather(places, index)
+        with on_host():
+            index = tf.gather(places, index)
     return case(index, distinct)

@@ -1,5 +1,6 @@
 """The smallest job: one of four functions per step, on a tensor split across the devices."""
 
+import numpy as np
 import tensorflow as tf
 
 import distdispatch as dd
@@ -11,10 +12,10 @@ def job() -> dd.Job:
     registry.add("square", tf.square)
     registry.add("sine", tf.sin)
     registry.add("matmul", tf.function(lambda x: x @ x))
-    tensor = tf.reshape(tf.linspace(0.0, 1.0, 125), (5, 5, 5))
+    tensor = np.linspace(0, 1, 125, dtype=np.float32).reshape(5, 5, 5)
 
     def show(result: dd.Result) -> None:
-        total = float(tf.reduce_sum(result.value))
+        total = np.sum(result.value)
         print(f"step {result.step}: {result.name} gave {result.value.shape}, sum {total:.3f}")
 
     return dd.Job(registry, [tensor], steps=8, on_result=show)

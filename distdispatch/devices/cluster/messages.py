@@ -1,14 +1,20 @@
 """Small messages between the workers of a cluster."""
 
+import functools
 import json
+import threading
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.replicas import Replicas
+
+Json: TypeAlias = Any  # Whatever `json.dumps` takes; its shape is the caller's to know.
 
 _PEER_ERRORS = (
     tf.errors.UnavailableError,
@@ -19,29 +25,48 @@ _PEER_ERRORS = (
 
 
 class Exchange:
-    """Every worker must make the same calls in the same order. On one machine they cost nothing."""
+    """Passes values between the workers' hosts. On one machine its calls cost nothing.
+
+    Every worker must make the same calls in the same order, and first use its Exchanges in the
+    same order. Each has a group of its own, so that two of them may be in use at once.
+    """
 
     def __init__(self, replicas: Replicas) -> None:
         self.replicas = replicas
-        self._gather = tf.function(
-            self._gather_words, input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False
-        )
+        self._lock = threading.Lock()
+        self._gathers: dict[tf.TensorSpec, tf_compat.ConcreteFunction] = {}
 
-    def share(self, message: Any) -> list[Any]:
+    def joined(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Joins every worker's tensor along axis 0, the chief's first."""
+        if not self.replicas.in_cluster:
+            return tensor
+        with on_host():
+            sent = _widened(tensor)
+            gather = self._traced_gather(sent) if tf.executing_eagerly() else self._gather
+            return tf.cast(gather(sent), tensor.dtype)
+
+    def total(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Sums every worker's tensor."""
+        if not self.replicas.in_cluster:
+            return tensor
+        with on_host():
+            return tf.cast(self._hosts.all_reduce(_widened(tensor)), tensor.dtype)
+
+    def share(self, message: Json) -> list[Json]:
         """Returns each worker's JSON message, the chief's first."""
         if not self.replicas.in_cluster:
             return [message]
         text = json.dumps(message).encode() + b"\n"
         words = np.frombuffer(text + b" " * (-len(text) % 4), np.int32)
         try:
-            with self.replicas.one_thread_at_a_time():
-                everyone = self._gather(words).numpy().tobytes()
+            with self._lock, on_host():
+                everyone = self.joined(tf.constant(words)).numpy().tobytes()
         except tf.errors.OpError as error:
             self.blame_peers(error)
             raise
         return [json.loads(line) for line in everyone.split(b"\n")[:-1]]
 
-    def require_same(self, facts: Mapping[str, Any], remedy: str) -> None:
+    def require_same(self, facts: Mapping[str, Json], remedy: str) -> None:
         """Raises on every worker, and says what differs, unless all have the same `facts`."""
         chief, *others = self.share(facts)
         differences = [
@@ -77,12 +102,22 @@ class Exchange:
                 "the last checkpoint."
             ) from error
 
-    def _gather_words(self, words: tf.Tensor) -> tf.Tensor:
-        rest = [words[:0]] * (len(self.replicas.ids) - 1)
-        return self.replicas.gather([words, *rest])
+    def _gather(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._hosts.all_gather(tensor, 0)
+
+    def _traced_gather(self, tensor: tf.Tensor) -> tf_compat.ConcreteFunction:
+        spec = tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype)
+        if spec not in self._gathers:
+            function = tf.function(self._gather, autograph=False)
+            self._gathers[spec] = function.get_concrete_function(spec)
+        return self._gathers[spec]
+
+    @functools.cached_property
+    def _hosts(self) -> tf_compat.Collectives:
+        return tf_compat.host_collectives(self.replicas.strategy, self.replicas.place[1])
 
 
-def fingerprint(batch: Any) -> int:
+def fingerprint(batch: Batch) -> int:
     """Returns a checksum that is equal for equal batches."""
     checksum = 0
     for leaf in tf.nest.flatten(batch, expand_composites=True):
@@ -91,7 +126,16 @@ def fingerprint(batch: Any) -> int:
     return checksum
 
 
-def _difference(mine: Any, theirs: Any) -> str:
+def _widened(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the same values in one of the few types that collective ops take."""
+    if tensor.dtype == tf.bfloat16:
+        return tf.cast(tensor, tf.float32)
+    if tensor.dtype.is_bool or (tensor.dtype.is_integer and tensor.dtype != tf.int32):
+        return tf.cast(tensor, tf.int64)
+    return tensor
+
+
+def _difference(mine: Json, theirs: Json) -> str:
     if isinstance(mine, dict) and isinstance(theirs, dict):
         mine = {key: value for key, value in mine.items() if theirs.get(key) != value}
     text = repr(mine)

@@ -298,6 +298,28 @@ def test_sixteen_threads_share_one_dispatcher(dd_strategy, dd_engine, wrap):
         np.testing.assert_array_equal(result.value, (X + number) * FACTORS[name])
 
 
+def test_a_plain_entry_inside_a_tf_function_may_call_another_such_function():
+    inner = tf.function(dd.Dispatcher({"double": lambda x: 2 * x}))
+    inner.get_concrete_function(tf.TensorSpec(X.shape))
+    outer = tf.function(dd.Dispatcher({"f": lambda x: inner(x).value + 1}))
+    found = []
+    thread = threading.Thread(target=lambda: found.append(outer(X).value), daemon=True)
+    thread.start()
+    thread.join(30)
+    np.testing.assert_array_equal(found, [2 * X + 1])
+
+
+@two_devices
+def test_an_entry_whose_replicas_meet_runs_without_xla_and_warns_once(dd_strategy, caplog):
+    def centred(x):
+        return x - tf.distribute.get_replica_context().all_reduce("SUM", tf.reduce_sum(x))
+
+    dispatch = dd.Dispatcher({"f": centred}, strategy=dd_strategy, jit_compile=True)
+    for _ in range(2):
+        np.testing.assert_array_equal(dispatch(X).value, X - X.sum())
+    assert caplog.text.count("'f' runs without XLA") == 1
+
+
 @two_devices
 @pytest.mark.parametrize(
     ("entry", "batch", "combine", "cause"),
