@@ -5,17 +5,24 @@ BIN := $(VENV)/bin
 OLDEST_PYTHON ?= python3.11
 # Arguments for the target's command: make run ARGS=--recipe=gan
 ARGS ?=
+# "yes" where NVIDIA's driver is installed. `make run GPU=` leaves out CUDA's libraries.
+GPU ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+# The suite brings its own devices, virtual CPUs and null GPUs, so it hides the real ones.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
 
-.PHONY: run test test-all lint bench oldest
+.PHONY: run test test-all test-gpu lint bench oldest
 
-run: $(VENV)/installed
+run: $(VENV)/installed $(if $(GPU),$(VENV)/installed-gpu)
 	$(BIN)/python launch/run.py --flagfile=launch/digits.flags $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-all: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --exhaustive $(ARGS)
+	$(PYTEST) --exhaustive $(ARGS)
+
+test-gpu: $(VENV)/installed-dev $(VENV)/installed-gpu
+	$(BIN)/python -m pytest --real-gpus $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -27,7 +34,7 @@ bench: $(VENV)/installed-dev .venv-peer/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/python -m pytest $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -36,6 +43,10 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/installed-gpu: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable '.[gpu]'
 	touch $@
 
 # Model Garden needs Keras 2, so it lives apart. Its trainer uses none of its other dependencies.

@@ -37,6 +37,9 @@ spec:
       subdomain: distdispatch
       # When one worker is lost the other exits too. Both start again, and the run resumes.
       restartPolicy: OnFailure
+      # After SIGTERM the workers finish their step and save. The default, 30 s, is too short for a
+      # large model on a network disk.
+      terminationGracePeriodSeconds: 300
       containers:
         - name: worker
           image: YOUR_IMAGE
@@ -56,6 +59,10 @@ spec:
               nvidia.com/gpu: 2
           volumeMounts:
             - {name: runs, mountPath: /runs}
+            - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: runs
           persistentVolumeClaim: {claimName: runs}
+        # NCCL passes data through /dev/shm, of which a container gets only 64 MB.
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}

@@ -14,6 +14,16 @@ ALL_MODES = list(itertools.product([1, 2, 4], ["py_function", "graph"], [False, 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Every mode, and the slow tests.")
+    parser.addoption("--real-gpus", action="store_true", help="The numerical tests, on GPUs.")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before the package's plugin sets up its devices.
+def pytest_configure(config):
+    if config.getoption("--real-gpus"):
+        from tests.gpu import real_gpus
+
+        config.pluginmanager.register(real_gpus)
+        real_gpus.set_up(config)
 
 
 def pytest_sessionstart():

@@ -8,10 +8,12 @@ import tensorflow as tf
 
 import distdispatch as dd
 
+KIND = "CPU"  # --real-gpus changes it.
+
 
 @functools.cache
 def strategy_of(count):
-    return dd.mirrored_strategy([f"CPU:{i}" for i in range(count)])
+    return dd.mirrored_strategy([f"{KIND}:{i}" for i in range(count)])
 
 
 def arrays(seed=0, rows=11, width=3):

@@ -21,7 +21,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     startup.load_tensorflow(values.verbose)
     from distdispatch.devices import local
 
-    names = local.set_up_devices(request, fallback=values.fallback)
+    names = local.set_up_devices(request, fallback=values.fallback, split_gpus=values.split_gpus)
     gpus = local.gpu_count()
     all_reduce = "NCCL" if local.uses_collectives(names) else "ReductionToOneDevice"
     if values.json:

@@ -1,8 +1,9 @@
-"""Starts TensorFlow without its noise."""
+"""Starts TensorFlow without its noise, on the devices that the flags ask for."""
 
 import contextlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -10,6 +11,9 @@ from distdispatch.cli import redirects
 from distdispatch.cli.errors import UsageError
 from distdispatch.compat import versions
 from distdispatch.weights.formats import detect, paths
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 def define_verbose(values: flags.FlagValues) -> None:
@@ -21,6 +25,13 @@ def define_devices(values: flags.FlagValues) -> None:
     flags.DEFINE_string("devices", None, meaning, flag_values=values)
     meaning = "Use virtual CPUs where there is no GPU; --nofallback makes that an error."
     flags.DEFINE_bool("fallback", True, meaning, flag_values=values)
+    meaning = "Split each GPU into this many logical ones, to try a job for several on one."
+    flags.DEFINE_integer("split_gpus", 1, meaning, 1, flag_values=values)
+
+
+def define_determinism(values: flags.FlagValues) -> None:
+    meaning = "Use deterministic kernels, which a bit-exact resume on GPUs needs."
+    flags.DEFINE_bool("deterministic", False, meaning, flag_values=values)
 
 
 def parse_devices(text: str | None) -> int | list[str] | None:
@@ -44,6 +55,37 @@ def load_tensorflow(verbose: bool) -> None:
         tf.config.list_physical_devices()
     if not verbose:
         tf.get_logger().setLevel("ERROR")
+
+
+def make_strategy(values: flags.FlagValues) -> "tf.distribute.Strategy":
+    """Returns the strategy of a run: a cluster's where the environment describes one."""
+    import tensorflow as tf
+
+    from distdispatch.devices.cluster.strategy import cluster_strategy
+    from distdispatch.devices.local import mirrored_strategy
+
+    if values.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    devices = parse_devices(values.devices)
+    if values.slurm or os.environ.get("TF_CONFIG", "").strip():
+        if devices not in (None, 1) or values.split_gpus > 1:
+            flag = "--split_gpus" if values.split_gpus > 1 else "--devices"
+            raise UsageError(
+                f"{flag} does not apply on a cluster: a worker uses every GPU that "
+                "CUDA_VISIBLE_DEVICES shows it, or else its CPU."
+            )
+        return cluster_strategy(timeout=values.cluster_timeout, slurm=values.slurm)
+    try:
+        return mirrored_strategy(devices, fallback=values.fallback, split_gpus=values.split_gpus)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def on_first_device(strategy: "tf.distribute.Strategy") -> contextlib.AbstractContextManager[None]:
+    """A scope for a recipe's own operations, which would land on GPU:0 even if it is no replica."""
+    import tensorflow as tf
+
+    return tf.device(strategy.extended.worker_devices[0])
 
 
 def prepare_to_read(path: str, verbose: bool) -> None:

@@ -7,19 +7,23 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from distdispatch.checks import whole_number
 from distdispatch.compat import tensorflow as tf_compat
-from distdispatch.devices import thread_pool
+from distdispatch.devices import nvidia, thread_pool
 
 _logger = logging.getLogger("distdispatch")
 _DEVICE_NAME = re.compile(r"(?:.*/)?(?:device:)?(CPU|GPU):(\d+)", re.IGNORECASE)
 _DEFAULT_CPUS = 2
 _MOST_CPUS = 256
+_MOST_PARTS = 64
+# The rest of a GPU that is split stays free for the driver, cuDNN and a desktop.
+_SPLIT_SHARE = 0.8
 
 Devices = int | Sequence[str] | None
 
 
 def mirrored_strategy(
-    devices: Devices = None, *, fallback: bool = True
+    devices: Devices = None, *, fallback: bool = True, split_gpus: int = 1
 ) -> tf.distribute.MirroredStrategy:
     """Returns a strategy over GPUs, or over as many virtual CPUs where there is no GPU.
 
@@ -28,15 +32,32 @@ def mirrored_strategy(
     Args:
         devices: A count, a list such as `["GPU:0", "GPU:1"]`, or `None` for every GPU.
         fallback: Whether virtual CPUs may stand in on a machine without a GPU.
+        split_gpus: Into how many logical GPUs to split each GPU, to try a job for several on one.
+            `devices` then counts and names the logical ones.
+
+    Raises:
+        ValueError: `devices` is neither a count nor a list of devices of one kind.
+        RuntimeError: There are too few GPUs, or TensorFlow has started with other devices.
+
+    Example:
+        >>> dd.mirrored_strategy(["CPU:0", "CPU:1"]).num_replicas_in_sync
+        2
     """
-    names = set_up_devices(devices, fallback=fallback)
+    names = set_up_devices(devices, fallback=fallback, split_gpus=split_gpus)
     if uses_collectives(names):
         return tf_compat.mirrored_with_own_keys(names)
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
-def set_up_devices(devices: Devices = None, *, fallback: bool = True) -> list[str]:
+def set_up_devices(
+    devices: Devices = None, *, fallback: bool = True, split_gpus: int = 1
+) -> list[str]:
     """Makes the requested devices exist, and returns their names, such as `GPU:0`."""
+    parts = whole_number("split_gpus", split_gpus, least=1)
+    if parts > 1:
+        _split_gpus(parts)
+        if devices is None and not gpu_count():
+            devices = parts
     gpus = gpu_count()
     names = choose_devices(devices, gpus, fallback=fallback)
     thread_pool.reserve(len(names))
@@ -45,7 +66,8 @@ def set_up_devices(devices: Devices = None, *, fallback: bool = True) -> list[st
         return names
     _make_virtual_cpus(1 + max(int(name.partition(":")[2]) for name in names))
     if not gpus and _parse(devices, gpus)[0] == "GPU":
-        _logger.warning("No GPU found: running on %d virtual CPU device(s).", len(names))
+        message = f"No GPU found: running on {len(names)} virtual CPU device(s)."
+        _logger.warning("%s", " ".join(filter(None, [message, why_no_gpu()])))
     return names
 
 
@@ -54,9 +76,10 @@ def choose_devices(devices: Devices, gpus: int, *, fallback: bool = True) -> lis
     kind, indices = _parse(devices, gpus)
     if kind == "GPU" and not gpus:
         if not fallback:
+            reason = why_no_gpu() or "NVIDIA's driver is not installed."
             raise RuntimeError(
-                "TensorFlow sees no GPU, and fallback=False. Check the driver, "
-                "CUDA_VISIBLE_DEVICES and the 'gpu' extra, or allow the fallback to virtual CPUs."
+                f"TensorFlow sees no GPU, and fallback=False. {reason} Mend that, or allow the "
+                "fallback to virtual CPUs."
             )
         kind, indices = "CPU", range(len(indices))
     most = gpus if kind == "GPU" else _MOST_CPUS
@@ -66,7 +89,8 @@ def choose_devices(devices: Devices, gpus: int, *, fallback: bool = True) -> lis
         raise ValueError(f"At most {_MOST_CPUS} virtual CPUs are supported; got {devices!r}.")
     raise RuntimeError(
         f"devices={devices!r} asks for more GPUs than the {gpus} that TensorFlow sees. Ask for "
-        "fewer, check CUDA_VISIBLE_DEVICES, or name virtual CPUs: ['CPU:0', 'CPU:1']."
+        "fewer, check CUDA_VISIBLE_DEVICES, split the GPUs into logical ones with split_gpus, or "
+        "name virtual CPUs: ['CPU:0', 'CPU:1']."
     )
 
 
@@ -90,7 +114,13 @@ def gpu_count() -> int:
     return sum(len(part) if part else 1 for part in parts)
 
 
+def why_no_gpu() -> str | None:
+    """Says why TensorFlow sees no GPU on a machine with NVIDIA's driver; None without one."""
+    return nvidia.why_unusable(built_with_cuda=tf.test.is_built_with_cuda())
+
+
 def grow_gpu_memory() -> None:
+    """Makes TensorFlow take GPU memory as it needs it, and not all at its start."""
     for gpu in _visible_gpus():
         if not tf.config.get_logical_device_configuration(gpu):
             try:
@@ -123,6 +153,22 @@ def _parse(devices: Devices, gpus: int) -> tuple[str, Sequence[int]]:
     if len(set(parsed)) < len(parsed):
         raise ValueError(f"devices={devices!r} names a device twice. Name each one once.")
     return parsed[0][0], [index for _, index in parsed]
+
+
+def _split_gpus(parts: int) -> None:
+    if parts > _MOST_PARTS:
+        raise ValueError(f"A GPU can be split into {_MOST_PARTS} at most; got split_gpus={parts}.")
+    for gpu in _visible_gpus():
+        if len(tf.config.get_logical_device_configuration(gpu) or ()) == parts:
+            continue
+        if tf_compat.has_started():
+            raise RuntimeError(
+                f"Cannot split the GPUs into {parts}: TensorFlow has already started. Give "
+                "split_gpus to the first dd.mirrored_strategy(), before any tensor is made."
+            )
+        size = nvidia.megabytes(int(gpu.name.rpartition(":")[2]))
+        part = tf.config.LogicalDeviceConfiguration(int(size * _SPLIT_SHARE / parts))
+        tf.config.set_logical_device_configuration(gpu, [part] * parts)
 
 
 def _make_virtual_cpus(count: int) -> None:

@@ -49,3 +49,10 @@ def test_slurms_environment_gives_every_task_an_address(monkeypatch):
     found = cluster._from_slurm()
     assert found.jobs == {"worker": ["node01:20007", "node01:20008", "node02:20007"]}
     assert found.index == 2
+
+
+def test_slurms_ranks_keep_the_order_of_its_node_list(monkeypatch):
+    variables = {"JOB_ID": "1", "PROCID": "0", "STEP_TASKS_PER_NODE": "1(x3)"}
+    for name, value in {**variables, "STEP_NODELIST": "node[9-10],a"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert cluster._from_slurm().jobs == {"worker": ["node9:20001", "node10:20001", "a:20001"]}

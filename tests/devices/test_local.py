@@ -54,6 +54,12 @@ def test_nccl_is_for_gpus_where_the_build_has_it(monkeypatch, names, nccl, expec
     assert local.uses_collectives(names) is expected
 
 
+@pytest.mark.parametrize("parts", [0, 1.5, "2", 1000])
+def test_a_wrong_split_is_refused(parts):
+    with pytest.raises((TypeError, ValueError), match="split_gpus"):
+        dd.mirrored_strategy(split_gpus=parts)
+
+
 @pytest.mark.gpu(2)
 def test_gpus_are_used_with_memory_growth():
     assert all("GPU" in name for name in dd.mirrored_strategy(2).extended.worker_devices)

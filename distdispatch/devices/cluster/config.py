@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-from typing import Any
 
 _JOBS = ("chief", "worker")
 _ADDRESS = re.compile(r"[^\s/]+:(\d{1,5})")
@@ -32,7 +31,7 @@ def parse_tf_config(text: str) -> ClusterConfig:
     if not text.strip():
         raise refuse("is not set")
     try:
-        config: Any = json.loads(text.lstrip("\ufeff"))
+        config = json.loads(text.lstrip("\ufeff"))
     except json.JSONDecodeError as error:
         raise refuse(f"is not JSON ({error})") from None
     for key in ("cluster", "task"):

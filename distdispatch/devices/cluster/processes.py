@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -9,6 +10,9 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
+from distdispatch.devices import nvidia
+
+_logger = logging.getLogger("distdispatch")
 _MARK = "DISTDISPATCH_LOCAL_WORKER"
 _POLL_SECONDS = 0.02
 
@@ -28,13 +32,17 @@ def tf_configs(count: int) -> list[str]:
 def started(command: Sequence[str], count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
     """Starts `command` once for each worker, and leaves none of them running."""
     processes: list[subprocess.Popen[bytes]] = []
+    gpus = deal_gpus(nvidia.visible_gpus(), count)
     try:
         for index, config in enumerate(tf_configs(count)):
             environment = {**os.environ, "TF_CONFIG": config, _MARK: str(index)}
-            environment |= {"no_grpc_proxy": "127.0.0.1", **_own_gpus(index, count)}
+            environment |= {"no_grpc_proxy": "127.0.0.1", "CUDA_VISIBLE_DEVICES": gpus[index]}
             # In a session of its own, a worker gets a terminal's Ctrl-C once, from its parent.
-            options = {"stdin": subprocess.PIPE, "env": environment, "start_new_session": True}
-            processes.append(subprocess.Popen(command, **options))  # type: ignore[call-overload]
+            processes.append(
+                subprocess.Popen(
+                    command, stdin=subprocess.PIPE, env=environment, start_new_session=True
+                )
+            )
         yield processes
     finally:
         for process in processes:
@@ -75,8 +83,16 @@ def exit_with_parent() -> None:
     threading.Thread(target=watch, name="distdispatch-parent", daemon=True).start()
 
 
-def _own_gpus(index: int, count: int) -> dict[str, str]:
-    """Deals out the listed GPUs, or one each: NCCL cannot join two processes on one GPU."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-    each = len(listed) // count
-    return {"CUDA_VISIBLE_DEVICES": ",".join(listed[index * each : (index + 1) * each])}
+def deal_gpus(gpus: Sequence[str], workers: int) -> list[str]:
+    """Returns each worker's CUDA_VISIBLE_DEVICES: equally many GPUs of its own, or none for all.
+
+    NCCL cannot join two processes on one GPU, and a GPU cannot sum with a CPU.
+    """
+    each, left_over = divmod(len(gpus), workers)
+    if left_over and each:
+        _logger.warning("Each worker gets %d GPU(s), which leaves %d unused.", each, left_over)
+    elif left_over:
+        _logger.warning(
+            "%d workers cannot each have one of %d GPU(s), so all run on CPUs.", workers, len(gpus)
+        )
+    return [",".join(gpus[index * each : (index + 1) * each]) for index in range(workers)]

@@ -1,6 +1,7 @@
 """Several machines, through TensorFlow's MultiWorkerMirroredStrategy."""
 
 import errno
+import logging
 import os
 import signal
 import socket
@@ -11,11 +12,13 @@ import tensorflow as tf
 from distdispatch.checks import positive_number
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import local, thread_pool
+from distdispatch.devices.cluster import processes as local_cluster
 from distdispatch.devices.cluster.config import ClusterConfig, parse_tf_config
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
 from distdispatch.text import listing
 
+_logger = logging.getLogger("distdispatch")
 _joined: list[tf.distribute.MultiWorkerMirroredStrategy] = []
 
 
@@ -29,6 +32,12 @@ def cluster_strategy(
     Args:
         timeout: The seconds to wait for another worker, at the start and in each step.
         slurm: Whether to read Slurm's environment instead of TF_CONFIG.
+
+    Raises:
+        ValueError: The environment does not describe a cluster, or the workers' devices differ.
+        RuntimeError: TensorFlow has already started.
+        OSError: This worker's port is in use.
+        ConnectionError: Not every worker joined within `timeout`.
     """
     timeout = positive_number("timeout", timeout)
     if _joined:
@@ -41,6 +50,8 @@ def cluster_strategy(
         )
     _require_free_port(config.address)
     gpus = local.gpu_count()
+    if not gpus and local_cluster.worker_index() is None and (reason := local.why_no_gpu()):
+        _logger.warning("No GPU found: this worker runs on its CPU. %s", reason)
     local.grow_gpu_memory()
     thread_pool.reserve(max(gpus, 1))
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -49,7 +60,12 @@ def cluster_strategy(
         task_id=config.index,
         num_accelerators={"GPU": gpus},
     )
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
+    # Left to choose, TensorFlow sums over the hosts even where there are GPUs.
+    choices = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        timeout_seconds=timeout,
+        implementation=choices.NCCL if gpus and local.has_nccl() else choices.AUTO,
+    )
     tf_compat.limit_cluster_waits(config.jobs, timeout)
     try:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
@@ -62,6 +78,9 @@ def cluster_strategy(
         # TensorFlow has installed a handler of its own, which would swallow SIGTERM.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    Exchange(Replicas(strategy)).require_same(
+        {"GPUs": gpus}, "Show each worker equally many, with CUDA_VISIBLE_DEVICES."
+    )
     _joined.append(strategy)
     return strategy
 
@@ -77,19 +96,18 @@ def replica_names(strategy: tf.distribute.Strategy) -> list[str]:
 
 
 def _from_slurm() -> ClusterConfig:
+    names = ("JOB_ID", "PROCID", "STEP_NODELIST", "STEP_TASKS_PER_NODE")
     try:
-        tasks, job = (int(os.environ[f"SLURM_{name}"]) for name in ("STEP_NUM_TASKS", "JOB_ID"))
-        # Slurm hands out the GPUs; these counts only make the resolver list every task.
-        resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-            port_base=20_000 + job % 10_000,
-            gpus_per_node=tasks,
-            gpus_per_task=1,
-            auto_set_gpu=False,
-        )
-    except (KeyError, RuntimeError) as error:
+        job, rank, nodes, tasks_per_node = (os.environ[f"SLURM_{name}"] for name in names)
+    except KeyError as error:
         raise ValueError(f"Slurm's environment lacks {error}. Start the job with srun.") from None
-    jobs = resolver.cluster_spec().as_dict()
-    return ClusterConfig(jobs, *resolver.get_task_info())
+    first_port = 20_000 + int(job) % 10_000  # So that two jobs can share a node.
+    addresses = [
+        f"{host}:{first_port + task}"
+        for host, tasks in tf_compat.slurm_tasks(nodes, tasks_per_node)
+        for task in range(tasks)
+    ]
+    return ClusterConfig({"worker": addresses}, "worker", int(rank))
 
 
 def _require_free_port(address: str) -> None:
