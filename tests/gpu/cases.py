@@ -1,22 +1,34 @@
 """Runs a test's body on null GPUs, in a process of its own and with a time limit."""
 
 import atexit
+import contextlib
 import functools
+import io
+import json
+import marshal
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import cloudpickle
 import pytest
 
+from distdispatch.cli.main import main
 from tests import processes
 from tests.gpu import null_gpus
 from tests.gpu.null_gpus import counted
 
-__all__ = ["counted", "on_null_gpus", "python_on_null_gpus", "run_on_null_gpus"]
+__all__ = [
+    "command_on_null_gpus",
+    "counted",
+    "on_null_gpus",
+    "python_on_null_gpus",
+    "run_on_null_gpus",
+]
 
 _SECONDS = 120
 
@@ -42,7 +54,7 @@ def run_on_null_gpus(count, function, *, seconds=_SECONDS):
     _require_null_gpus()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "case").write_bytes(pickle.dumps((count, seconds, cloudpickle.dumps(function))))
+        (folder / "case").write_bytes(pickle.dumps((count, seconds, _pickled(function))))
         print(folder, file=_server().stdin, flush=True)
         status = int(_server().stdout.readline())
         output = (folder / "output").read_text(errors="replace")
@@ -53,11 +65,36 @@ def run_on_null_gpus(count, function, *, seconds=_SECONDS):
         return pickle.loads((folder / "result").read_bytes())
 
 
+def command_on_null_gpus(count, *arguments, seconds=_SECONDS):
+    """Runs `distdispatch ARGUMENTS... --json`, and returns its output and its `Counts`."""
+
+    def command():
+        with counted() as counts, contextlib.redirect_stdout(io.StringIO()) as output:
+            assert main([*map(str, arguments), "--json"]) == 0
+        return json.loads(output.getvalue()), counts
+
+    return run_on_null_gpus(count, command, seconds=seconds)
+
+
 def python_on_null_gpus(count, *arguments, **options):
     """`tests.processes.python` on null GPUs, for what needs a whole program."""
     _require_null_gpus()
     options = {**null_gpus.environment(count), **options}
     return processes.python(*arguments, prefix=processes.loopback_only(), **options)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keeps the file names in code, which tracebacks and AutoGraph need and cloudpickle drops."""
+
+    def reducer_override(self, value):
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _pickled(function):
+    _Pickler(file := io.BytesIO()).dump(function)
+    return file.getvalue()
 
 
 def _require_null_gpus():

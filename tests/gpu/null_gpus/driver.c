@@ -188,6 +188,7 @@ COUNTS(cudaStreamSynchronize, SYNCS)
 MAKES(cuStreamCreate) MAKES(cuStreamCreateWithPriority) MAKES(cuEventCreate) MAKES(cuMemCreate)
 MAKES(cuModuleLoadData) MAKES(cuModuleLoadDataEx) MAKES(cuModuleLoadFatBinary)
 MAKES(cuModuleGetFunction) MAKES(cudaGetFuncBySymbol) MAKES(cudnnCreate) MAKES(cublasCreate_v2)
+MAKES(cudnnCreateRNNDataDescriptor) MAKES(cudnnCreateRNNDescriptor)
 MAKES(cublasLtCreate) MAKES(cublasLtMatmulDescCreate) MAKES(cublasLtMatrixLayoutCreate)
 MAKES(cublasLtMatmulPreferenceCreate) RETURNS(__cudaRegisterFatBinary, void *, handle())
 
@@ -230,6 +231,15 @@ GIVES_SECOND(cuGetErrorName, const char *, NAME) GIVES_SECOND(cuGetErrorString, 
 RETURNS(cudaGetErrorName, const char *, NAME) RETURNS(cudaGetErrorString, const char *, NAME)
 RETURNS(nvmlErrorString, const char *, NAME)
 API(cudnnGetProperty, int which, int *out) { *out = which == 0 ? 9 : 99; return 0; }
+API(cudnnGetTensorNdDescriptor, void *tensor, int most, int *type) { *type = 0; return 0; }
+API(cudnnGetRNNWeightSpaceSize, void *library, void *rnn, size_t *n) { *n = 0; return 0; }
+
+API(cudnnGetRNNTempSpaceSizes, void *library, void *rnn, int mode, void *x, size_t *work,
+    size_t *reserve) {
+  if (work) *work = PAGE;
+  if (reserve) *reserve = PAGE;
+  return 0;
+}
 
 API(cublasLtMatmulAlgoGetHeuristic, void *library, void *operation, void *a, void *b, void *c,
     void *d, void *preference, int wanted, char *results, int *found) {

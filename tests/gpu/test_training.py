@@ -1,0 +1,281 @@
+"""The Trainer on GPUs: it never hangs, refuses nothing that CPUs take, and wastes nothing."""
+
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import distdispatch as dd
+from tests.gpu.cases import counted, on_null_gpus
+from tests.toys import arrays, built, dataset, heads
+
+engines = pytest.mark.parametrize("engine", ["py_function", "graph"])
+slow = pytest.mark.slow
+BATCH = arrays(rows=8)
+
+
+def compiled(*layers, shape=(3,), dtype=None, optimizer="sgd", **options):
+    model = keras.Sequential([keras.Input(shape, dtype=dtype), *layers])
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def trains_and_evaluates(model, batch=BATCH, steps=3, **options):
+    """Returns what the GPUs did meanwhile."""
+    with counted() as counts:
+        trainer = dd.Trainer({"a": model}, [batch], **options)
+        assert trainer.train(steps).counts == {"a": steps}
+        assert "loss" in trainer.evaluate([batch])["a"]
+    return counts
+
+
+def all_sum(x):
+    return tf.distribute.get_replica_context().all_reduce("SUM", x)
+
+
+# No hangs
+
+
+@engines
+@on_null_gpus(2, seconds=60)
+def test_uneven_and_empty_shards_train_and_evaluate(engine):
+    models = built(dd.mirrored_strategy(), heads, "adam", metrics=["mae"])
+    trainer = dd.Trainer(models, dataset(), engine=engine, policy=dd.policies.cycle())
+    with counted() as counts:
+        assert trainer.train(12).counts == {"a": 6, "b": 6}
+    assert counts.sums[0] == counts.sums[1] >= 12 and not counts.int32_sums.any()
+    assert set(trainer.evaluate(dataset())["b"]) == {"loss", "mae"}
+
+
+@engines
+@on_null_gpus(2, seconds=60)
+def test_a_model_with_its_own_train_step(engine):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(y=data[1], y_pred=self(data[0], training=True))
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    with dd.mirrored_strategy().scope():
+        model = Own([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    assert trains_and_evaluates(model, engine=engine).sums[:2].min() >= 3
+
+
+@engines
+@pytest.mark.parametrize("rows", [10, 99_999])
+@on_null_gpus(2, seconds=60)
+def test_a_model_that_is_only_an_embedding(engine, rows):
+    with dd.mirrored_strategy().scope():
+        model = compiled(keras.layers.Embedding(rows, 3), shape=(), dtype="int32")
+    counts = trains_and_evaluates(model, (np.arange(8, dtype="int32"), BATCH[0]), engine=engine)
+    assert counts.launches[:2].all() and not counts.int32_sums.any()
+
+
+@engines
+@on_null_gpus(2, seconds=60)
+def test_an_error_on_one_gpu_is_raised_and_a_new_trainer_works(engine):
+    strategy = dd.mirrored_strategy()
+
+    def trainer_on(flags):
+        with strategy.scope():
+            model = compiled(keras.layers.Dense(1))
+
+            def loss(x, flags):
+                with tf.control_dependencies([tf.Assert(flags[0] == 1, ["a bad row"])]):
+                    return tf.square(model(tf.identity(x)))[:, 0]
+
+            objective = dd.Objective(loss, trains=model, optimizer=keras.optimizers.SGD())
+        batches = [(BATCH[0][:2], np.int32(row)) for row in ([1, 1], flags)]
+        return dd.Trainer({"a": objective}, batches, engine=engine)
+
+    for flags in ([1, 0], [0, 1]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="a bad row"):
+            trainer_on(flags).train(4)
+        assert trainer_on([1, 1]).train(4).step == 4
+
+
+@engines
+@pytest.mark.parametrize(
+    "entry",
+    [tf.identity, tf.function(tf.sin), tf.function(all_sum)],
+    ids=["plain", "traced", "summing"],
+)
+@on_null_gpus(2, seconds=60)
+def test_a_dispatcher_may_feed_a_trainer_through_a_generator(engine, entry):
+    strategy = dd.mirrored_strategy()
+    dispatch = dd.Dispatcher({"augment": entry}, strategy=strategy)
+
+    def batches():
+        for _ in range(3):
+            yield dispatch(BATCH[0]).value, BATCH[1]
+
+    specs = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
+    data = tf.data.Dataset.from_generator(batches, output_signature=specs)
+    trainer = dd.Trainer(built(strategy, heads, names="a"), data, engine=engine)
+    assert trainer.train(7).step == 7 and "loss" in trainer.evaluate(data)["a"]
+    assert dispatch.step >= 10
+
+
+@engines
+@on_null_gpus(2, seconds=60)
+def test_a_callback_may_wait_for_a_dispatcher_on_another_thread(engine):
+    strategy = dd.mirrored_strategy()
+    dispatch = dd.Dispatcher({"sum": tf.function(all_sum)}, strategy=strategy)
+    trainer = dd.Trainer(
+        built(strategy, heads, names="a"), [BATCH], engine=engine, steps_per_loop=2
+    )
+    with ThreadPoolExecutor(1) as pool:
+        trainer.train(4, callbacks=[lambda report: pool.submit(dispatch, BATCH[0]).result()])
+    assert dispatch.step == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [dd.mirrored_strategy(2)] * 2,
+        lambda: [dd.mirrored_strategy(2), dd.mirrored_strategy(3)],
+        lambda: [tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"]) for _ in range(2)],
+    ],
+    ids=["one strategy", "two strategies", "the user's"],
+)
+@on_null_gpus(3, seconds=60)
+def test_two_threads_train_at_once_and_never_meet_in_a_sum(make):
+    # The gradients differ in size, so a sum that paired the two models would fail.
+    trainers = []
+    for strategy, width, engine in zip(make(), (2, 5), ("py_function", "graph"), strict=True):
+        with strategy.scope():
+            model = compiled(keras.layers.Dense(width), keras.layers.Dense(1))
+        trainers.append(dd.Trainer({"a": model}, [BATCH], engine=engine, steps_per_loop=5))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda trainer: trainer.train(150).step, trainers)) == [150, 150]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.NcclAllReduce()),
+        lambda: tf.distribute.OneDeviceStrategy("GPU:1"),
+        lambda: dd.mirrored_strategy(1),
+        lambda: dd.mirrored_strategy(2, split_gpus=2),
+        tf.distribute.get_strategy,
+    ],
+    ids=["NcclAllReduce", "one device", "one GPU", "logical GPUs", "no strategy"],
+)
+@engines
+@on_null_gpus(2, seconds=60)
+def test_other_strategies_train_and_evaluate(make, engine):
+    strategy = make()
+    model = built(strategy, heads, names="a", metrics=["mae"])["a"]
+    assert trains_and_evaluates(model, strategy=strategy, engine=engine).launches.any()
+
+
+# No refusals
+
+
+@pytest.mark.parametrize(
+    "policy", ["float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"]
+)
+@on_null_gpus(2)
+def test_every_dtype_policy_trains(policy):
+    keras.config.set_dtype_policy(policy)
+    with dd.mirrored_strategy().scope():
+        # The last layer differs, so that one step sums gradients of two types.
+        model = compiled(keras.layers.Dense(4), keras.layers.Dense(1, dtype="float32"))
+    scales = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+    assert scales == (policy == "mixed_float16")
+    assert trains_and_evaluates(model).sums[:2].min() >= 3
+
+
+@pytest.mark.parametrize("layer", ["LSTM", pytest.param("GRU", marks=slow)])
+@on_null_gpus(2)
+def test_a_cudnn_layer_under_xla_runs_uncompiled_with_one_warning(layer):
+    with dd.mirrored_strategy().scope():
+        model = compiled(getattr(keras.layers, layer)(1), shape=(2, 3))
+    with unittest.TestCase().assertLogs("distdispatch", "WARNING") as logs:
+        trains_and_evaluates(model, (np.ones((8, 2, 3), "float32"), BATCH[1]), jit_compile=True)
+    (warning,) = logs.output
+    assert "'a'" in warning and "XLA" in warning
+
+
+def outcome_of_synchronised_statistics_under_xla(devices):
+    with dd.mirrored_strategy(devices).scope():
+        model = compiled(keras.layers.Dense(1), keras.layers.BatchNormalization(synchronized=True))
+    with pytest.raises(ValueError, match="BatchNormalization") as raised:
+        dd.Trainer({"a": model}, [BATCH], jit_compile=True).train(1)
+    return str(raised.value)
+
+
+@on_null_gpus(2)
+def test_synchronised_statistics_under_xla_are_caught_as_on_cpus():
+    on_cpus = outcome_of_synchronised_statistics_under_xla(["CPU:0", "CPU:1"])
+    assert outcome_of_synchronised_statistics_under_xla(2) == on_cpus
+
+
+@engines
+@on_null_gpus(2)
+def test_synchronised_statistics_dropout_and_a_random_choice_train(engine):
+    with dd.mirrored_strategy().scope():
+        model = compiled(
+            keras.layers.Dense(4),
+            keras.layers.BatchNormalization(synchronized=True),
+            keras.layers.BatchNormalization(),
+            keras.layers.Dropout(0.1),
+            dd.RandomChoice([keras.layers.Dense(4), keras.layers.Identity()]),
+            keras.layers.Dense(1),
+        )
+    assert trains_and_evaluates(model, engine=engine).sums[:2].min() >= 6
+
+
+@engines
+@on_null_gpus(2)
+def test_xla_compiles_the_step(engine):
+    model = built(dd.mirrored_strategy(), heads, names="a")["a"]
+    with unittest.TestCase().assertNoLogs("distdispatch", "WARNING"):
+        assert trains_and_evaluates(model, engine=engine, jit_compile=True).sums[:2].min() >= 3
+
+
+# No waste
+
+
+@engines
+@pytest.mark.parametrize("source", [list, tf.data.Dataset.from_tensors], ids=["list", "dataset"])
+@on_null_gpus(4)
+def test_shards_go_straight_to_their_gpus_and_a_step_reads_once(engine, source, tmp_path):
+    models = built(dd.mirrored_strategy(["GPU:2", "GPU:3"]), heads, "adam", metrics=["mae"])
+    batch, steps = arrays(rows=4096), 40
+    with tf.device("CPU:0"):
+        data = [batch] if source is list else source(batch).repeat(1000)
+    with counted() as in_all:
+        options = {"engine": engine, "policy": dd.policies.cycle(), "steps_per_loop": steps}
+        trainer = dd.Trainer(models, data, **options)
+        trainer.train(steps)
+        with counted() as one_loop:
+            trainer.train(2 * steps)
+        trainer.evaluate([batch])
+        dd.Trainer(models, data, directory=tmp_path, **options).train(2)
+        dd.Trainer(models, data, directory=tmp_path, **options).train(4)
+    assert not in_all.allocations[:2].any()
+    shard = sum(array.nbytes for array in batch) / 2
+    assert one_loop.written_bytes[2:4] == pytest.approx(steps * shard, rel=0.1)
+    # Once a loop, the metrics are brought together and read.
+    assert one_loop.peer_copies.sum() < steps / 2
+    assert one_loop.reads.sum() < 1.5 * steps
+
+
+@engines
+@on_null_gpus(2)
+def test_gradients_take_little_more_memory_than_the_weights(engine):
+    with dd.mirrored_strategy().scope():
+        layers = [keras.layers.Dense(1024, use_bias=False) for _ in range(24)]
+        model = compiled(*layers, shape=(1024,))
+    size = sum(4 * np.prod(weight.shape) for weight in model.weights)
+    trainer = dd.Trainer({"a": model}, [(np.ones((2, 1024), "float32"),) * 2], engine=engine)
+    trainer.train(1)
+    with counted() as counts:
+        trainer.train(4)
+    assert 0 < counts.peak_bytes.max() <= 1.3 * size
