@@ -3,7 +3,6 @@
 import argparse
 import random
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -12,11 +11,13 @@ from benchmarks.measuring import in_turns, machine, ratio, spread
 
 CALLS = 1000
 
+Function = Callable[[tf.Tensor], tf.Tensor]
 
-def hand_written(strategy: Any, functions: list[Any]) -> Callable[[tf.Tensor], tf.Tensor]:
+
+def hand_written(strategy: tf.distribute.Strategy, functions: list[Function]) -> Function:
     replicas = strategy.num_replicas_in_sync
 
-    def across(function: Any) -> Any:
+    def across(function: Function) -> Function:
         @tf.function(input_signature=[tf.TensorSpec([None, 64])])
         def call(x: tf.Tensor) -> tf.Tensor:
             parts = tf.split(

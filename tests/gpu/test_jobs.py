@@ -59,7 +59,7 @@ def test_a_recipe_runs_on_the_gpus_that_it_is_given(recipe, engine, tmp_path):
 def test_a_run_resumes_on_other_gpus_with_deterministic_kernels(tmp_path):
     flags = ["--deterministic", "--checkpoint_every=5"]
     run_flagfile(2, "digits.flags", tmp_path, "--steps=10", *flags)
-    report, counts = run_flagfile(
+    report, _ = run_flagfile(
         1, "digits.flags", tmp_path, "--steps=12", "--split_gpus=2", *flags
     )
     assert (report["step"], sum(report["counts"].values()), len(report["devices"])) == (12, 12, 2)
