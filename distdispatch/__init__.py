@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from distdispatch.calling.dispatcher import Dispatcher, Result
     from distdispatch.devices.cluster.strategy import cluster_strategy
     from distdispatch.devices.local import mirrored_strategy
+    from distdispatch.engines.meetings import whole_batch
     from distdispatch.feeding import Feeder, slices
     from distdispatch.group.model_group import ModelGroup, Prediction
     from distdispatch.job import Job
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from distdispatch.training.hooks.validation import Validation
     from distdispatch.training.objective import Objective
     from distdispatch.training.reporting.report import Report
+    from distdispatch.training.step.per_row import per_row
     from distdispatch.training.trainer import Trainer
     from distdispatch.weights.conflicts import FuseReport
     from distdispatch.weights.formats.detect import open_weights
@@ -52,11 +54,13 @@ __all__ = [
     "merge",
     "mirrored_strategy",
     "open_weights",
+    "per_row",
     "plan",
     "policies",
     "probabilities",
     "slices",
     "testing",
+    "whole_batch",
 ]
 
 _SUBMODULES = ("layers", "policies", "testing")
@@ -81,9 +85,11 @@ _HOMES = {
     "merge": "weights.merging.merge",
     "mirrored_strategy": "devices.local",
     "open_weights": "weights.formats.detect",
+    "per_row": "training.step.per_row",
     "plan": "policies.planning",
     "probabilities": "policies.planning",
     "slices": "feeding",
+    "whole_batch": "engines.meetings",
 }
 
 # Hidden from type checkers, which would otherwise accept every misspelled name.

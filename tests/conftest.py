@@ -66,6 +66,14 @@ def mode(request):
     return {"strategy": strategy_of(count), "engine": engine, "jit_compile": jit_compile}
 
 
+@pytest.fixture
+def with_collectives(monkeypatch):
+    """Makes virtual CPUs sum with collective ops, as GPUs do."""
+    from distdispatch.devices.replicas import Replicas
+
+    monkeypatch.setattr(Replicas, "share_memory", False)
+
+
 @pytest.fixture(autouse=True)
 def _keep_old_graphs():
     yield

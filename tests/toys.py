@@ -64,3 +64,16 @@ def assert_identical(found, expected):
 def assert_close(found, expected, atol=1e-5):
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, other, atol=atol, rtol=0)
+
+
+def count_calls(owner, method):
+    """Returns a list that gains the arguments of each later call of the method."""
+    calls, original = [], getattr(owner, method)
+
+    @functools.wraps(original)
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    vars(owner)[method] = counted
+    return calls

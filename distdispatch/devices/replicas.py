@@ -29,7 +29,12 @@ class Shards:
 
 
 class Replicas:
-    """The replicas of a strategy. Lists hold a value for each replica in this process."""
+    """The replicas of a strategy. Lists hold a value for each replica in this process.
+
+    Attributes:
+        count: The replicas on all workers.
+        ids: The numbers of those in this process. A replica's place in this list is its slot.
+    """
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self.strategy = strategy
@@ -39,13 +44,19 @@ class Replicas:
         self.in_cluster = len(self.ids) < self.count
         self.is_distributed = not is_default(strategy)
         self.devices = list(strategy.extended.worker_devices) if self.is_distributed else [None]
-        self._adds_in_place = all(map(_is_cpu, self.devices)) and not self.in_cluster
+        homes = self.devices if self.is_distributed else tf.config.list_logical_devices()
+        self.on_gpus = any("GPU" in str(device) for device in homes)
         self._uses_collectives = self.count > 1 and not tf_compat.reduces_on_one_device(strategy)
 
     @property
     def place(self) -> tuple[int, int]:
         """This worker's number, which is 0 for the chief, and the number of workers."""
         return self.ids[0] // len(self.ids), self.count // len(self.ids)
+
+    @property
+    def share_memory(self) -> bool:
+        """Whether they are virtual CPUs of one process, so that a sum needs no copy."""
+        return not (self.on_gpus or self.in_cluster)
 
     def split(self, batch: Any) -> Shards:
         """Splits a global batch. The first replicas take the rows that are left over."""
@@ -56,10 +67,9 @@ class Replicas:
         parts = batches.cut(batch, sizes, self.count)
         return Shards([parts[replica] for replica in self.ids], sizes, rows)
 
-    def adopt(self, parts: Sequence[Any]) -> Shards:
-        """Takes a batch for each local replica, and asks the other workers for their sizes."""
-        sizes = self.gather([tf.stack([batches.count_rows(part)]) for part in parts])
-        return Shards(list(parts), sizes, tf.reduce_sum(sizes))
+    def on(self, slot: int) -> contextlib.AbstractContextManager[None]:
+        """A scope for one replica's ops."""
+        return tf.device(self.devices[slot] or ("GPU:0" if self.on_gpus else "CPU:0"))
 
     def run(self, function: Callable[[int], _Result]) -> list[_Result]:
         """Calls `function(place in this process)` on each replica, through `strategy.run`."""
@@ -95,22 +105,8 @@ class Replicas:
             return self.strategy.reduce("SUM", self.distribute(values), axis=None)
         return tf.add_n(list(values))
 
-    def all_sum(self, values: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
-        """Sums each replica's list of tensors, and returns the sums on each replica's device."""
-        if self.count == 1:
-            return [list(values[0])]
-        columns = list(zip(*values, strict=True))
-        if self._adds_in_place:
-            # Virtual CPUs share their memory, so the sum needs no collective and no copy.
-            with tf.device(self.devices[0]):
-                return [[tf.add_n(column) for column in columns]] * len(self.ids)
-        pairs = [(value, value) for value in map(self.distribute, columns)]
-        sums = self.strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
-        local = map(self.strategy.experimental_local_results, sums)
-        return [list(row) for row in zip(*local, strict=True)]
-
     def one_thread_at_a_time(self) -> contextlib.AbstractContextManager[Any]:
-        """Guards a step: collectives that two threads launch can mix their values or deadlock."""
+        """Guards the strategy's own collectives, which can mix two threads' values or deadlock."""
         return _collectives_in_turn if self._uses_collectives else contextlib.nullcontext()
 
     def component(self, variable: tf.Variable, slot: int) -> tf.Variable:
@@ -125,10 +121,6 @@ class Replicas:
 def replicas_met(error: RuntimeError) -> bool:
     """Whether TensorFlow raised `error` for an all-reduce inside a nested function or branch."""
     return "merge_call" in str(error)
-
-
-def _is_cpu(device: str | None) -> bool:
-    return "CPU" in (device or "CPU")
 
 
 def _is_useful(record: logging.LogRecord) -> bool:

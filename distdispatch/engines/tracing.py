@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import batches
+from distdispatch.devices.batches import Batch, Specs
 
 # Tracing redirects Keras variables for a moment, so two traces must not overlap.
 tracing_lock = threading.RLock()
@@ -16,36 +16,45 @@ tracing_lock = threading.RLock()
 class Trace:
     """`function(*arguments)` as a graph. In `signature`, what is not a spec is a constant."""
 
-    def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Batch],
+        signature: tuple[Specs, ...],
+        *,
+        jit_compile: bool = False,
+    ) -> None:
         self.signature = signature
         self._leaves = tf.nest.flatten(signature)
-        self._output: Any = None
+        self._output: Batch = None
 
-        def flat_function(*tensors: Any) -> list[tf.Tensor]:
+        def flat_function(*tensors: Batch) -> list[tf.Tensor]:
             supply = iter(tensors)
             leaves = [next(supply) if _is_spec(leaf) else leaf for leaf in self._leaves]
             self._output = function(*tf.nest.pack_sequence_as(signature, leaves))
-            return _tensors(self._output)
+            return tensors_in(self._output)
 
         with tracing_lock:
-            traced = tf.function(flat_function, autograph=False)
+            traced = tf.function(flat_function, autograph=False, jit_compile=jit_compile or None)
             self.concrete = traced.get_concrete_function(*filter(_is_spec, self._leaves))
         self.run_flat = tf_compat.flat_caller(self.concrete)
         self._output_leaves = tf.nest.flatten(self._output, expand_composites=True)
 
     @property
-    def output_specs(self) -> Any:
+    def output_specs(self) -> Specs:
         return specs_of(self._output)
 
-    def __call__(self, *arguments: Any) -> Any:
-        outputs = self.run_flat(_tensors(arguments))
+    def __call__(self, *arguments: Batch) -> Batch:
+        return self.as_output(self.run_flat(tensors_in(arguments)))
+
+    def as_output(self, outputs: Sequence[tf.Tensor]) -> Batch:
+        """Gives flat tensors the structure that the function returned."""
         if isinstance(self._output, tf.Tensor):
             return outputs[0]
         supply = iter(outputs)
         leaves = [None if leaf is None else next(supply) for leaf in self._output_leaves]
         return tf.nest.pack_sequence_as(self._output, leaves, expand_composites=True)
 
-    def accepts(self, arguments: tuple[Any, ...], *, any_sizes: bool = False) -> bool:
+    def accepts(self, arguments: tuple[Batch, ...], *, any_sizes: bool = False) -> bool:
         try:
             tf.nest.assert_same_structure(self.signature, arguments)
         except (TypeError, ValueError):
@@ -57,14 +66,14 @@ class Trace:
 class Traces:
     """Traces `function(batch, *others)` on demand. A size that has varied once is left open."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Batch]) -> None:
         self._function = function
         self._traces: list[Trace] = []
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Batch) -> Batch:
         return self.find(*arguments)(*arguments)
 
-    def find(self, *arguments: Any) -> Trace:
+    def find(self, *arguments: Batch) -> Trace:
         """Returns the trace that takes these arguments."""
         for trace in self._traces:
             if trace.accepts(arguments):
@@ -75,26 +84,26 @@ class Traces:
                 return near  # Another thread has just made it.
             signature = specs_of(arguments)
             if near:
-                signature = tf.nest.map_structure(_widened, signature, near.signature)
+                signature = tf.nest.map_structure(widened, signature, near.signature)
             trace = self.add(*signature)
             self._traces = [other for other in self._traces if other is not near]
             return trace
 
-    def add(self, batch: Any, *others: Any) -> Trace:
+    def add(self, batch: Specs, *others: Specs) -> Trace:
         """Traces for these specs, and any batch size."""
         trace = Trace(self._function, (batches.with_any_rows(batch), *others))
         self._traces = [trace, *self._traces]
         return trace
 
 
-def compiled(function: Callable[[], Any]) -> Any:
+def compiled(function: Callable[[], Batch]) -> Batch:
     """Adds a call of `function` to the graph being traced, as one piece of XLA code."""
     return tf.function(
         lambda: function(), jit_compile=True, autograph=False
     ).get_concrete_function()()
 
 
-def specs_of(nest: Any) -> Any:
+def specs_of(nest: Batch) -> Specs:
     """Returns `nest` with a spec in place of each tensor."""
     return tf.nest.map_structure(
         lambda x: tf.type_spec_from_value(x) if isinstance(x, batches.TENSORS) else x, nest
@@ -120,11 +129,12 @@ def xla_error(name: str, reason: str) -> ValueError:
 _XLA_SIGNS = ("XLA_CPU_JIT", "XLA_GPU_JIT", "XLA compilation", "tf2xla", "XLA can't", "XLA has")
 
 
-def _is_spec(leaf: Any) -> bool:
+def _is_spec(leaf: object) -> bool:
     return isinstance(leaf, tf.TypeSpec)
 
 
-def _tensors(nest: Any) -> list[tf.Tensor]:
+def tensors_in(nest: Batch) -> list[tf.Tensor]:
+    """Returns the plain tensors of a nest, with ragged and sparse ones taken apart."""
     tensors: list[tf.Tensor] = []
     for leaf in tf.nest.flatten(nest):
         if isinstance(leaf, tf.Tensor):
@@ -134,7 +144,7 @@ def _tensors(nest: Any) -> list[tf.Tensor]:
     return tensors
 
 
-def _fits(leaf: Any, value: Any, any_sizes: bool) -> bool:
+def _fits(leaf: Specs, value: Batch, any_sizes: bool) -> bool:
     if not _is_spec(leaf):
         plain = isinstance(leaf, (str, bytes, int, float)) and type(leaf) is type(value)
         return bool(leaf is value or (plain and leaf == value))
@@ -147,7 +157,8 @@ def _fits(leaf: Any, value: Any, any_sizes: bool) -> bool:
     )
 
 
-def _widened(new: Any, old: Any) -> Any:
+def widened(new: Specs, old: Specs) -> Specs:
+    """Returns a spec that leaves open the sizes in which two differ."""
     if not _is_spec(new):
         return new
     return batches.with_shape(new, new.shape.most_specific_compatible_shape(old.shape))

@@ -13,6 +13,7 @@ import tensorflow as tf
 from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import layer_places
 from distdispatch.compat import layers as layers_compat
+from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
@@ -103,7 +104,9 @@ class Member:
         # The scope cannot be around all of save_weights, which makes variables of its own.
         with self.tracing, tf.device(self.device), contextlib.ExitStack() as stack:
             scope = keras.StatelessScope(self._values(snapshot, self.variables))
-            inner = [o for outer in self._optimizers for o in keras_compat.inner_optimizers(outer)]
+            inner = [
+                o for outer in self._optimizers for o in optimizers_compat.inner_optimizers(outer)
+            ]
             layers = {id(layer): layer for _, layer in layer_places.walk(self.model)}.values()
             for owner in (*layers, *self._optimizers, *inner):
                 method = functools.partial(from_snapshot, owner.save_own_variables)

@@ -2,56 +2,68 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from distdispatch.devices import scopes
+from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange, fingerprint
-from distdispatch.training.data.stream import ShardedStream, Stream
-from distdispatch.training.step.step import Step
+from distdispatch.training.data.stream import Cancelled, IsCancelled, ShardedStream, Stream
+from distdispatch.training.reporting.report import Metrics
+from distdispatch.training.step.launcher import Launcher
+from distdispatch.training.step.tasks import Variable
 
 
 def evaluate(
-    steps: Mapping[str, Step], streams: Mapping[str, Stream], exchange: Exchange
-) -> dict[str, dict[str, Any]]:
+    launchers: Mapping[str, Launcher],
+    streams: Mapping[str, Stream],
+    exchange: Exchange,
+    cancelled: IsCancelled | None,
+) -> Metrics:
     """Reads each stream once, and runs all the entries that share it on each batch."""
-    replicas = exchange.replicas
     readers: dict[Stream, list[str]] = {}
     for name, stream in streams.items():
         readers.setdefault(stream, []).append(name)
     results = {}
     for stream, names in readers.items():
-        outputs: dict[str, list[Any]] = {name: [] for name in names}
+        outcomes: dict[str, list[np.ndarray]] = {name: [] for name in names}
         try:
-            for batch in _batches(stream, exchange):
+            for batch in _batches(stream, exchange, cancelled):
                 for name in names:
-                    with steps[name].blamed(), replicas.one_thread_at_a_time():
-                        outputs[name].append(steps[name].traces(batch).numpy())
+                    step = launchers[name].step
+                    with step.blamed(), on_host():
+                        outcomes[name].append(step.run(*launchers[name].ready(batch))[0].numpy())
         except BaseException as error:
             exchange.blame_peers(error)
-            for name in () if replicas.in_cluster else names:
-                steps[name].forget_metrics()
+            for name in names:
+                launchers[name].step.forget_metrics()
             raise
-        results.update({name: steps[name].take_metrics(outputs[name]) for name in names})
+        for name in names:
+            results[name] = launchers[name].step.summarise(outcomes[name]).metrics
     return {name: results[name] for name in streams}
 
 
 @contextlib.contextmanager
-def unchanged(variables: Sequence[Any]) -> Iterator[None]:
+def unchanged(variables: Sequence[Variable]) -> Iterator[None]:
     """Puts back seeds and statistics, which a loss function changes even when it is evaluated."""
     copies = [c for v in variables if not scopes.storage(v).trainable for c in scopes.copies(v)]
-    before = [tf.identity(copy) for copy in copies]
+    before = [copy.read_value() for copy in copies]
     try:
         yield
     finally:
         for copy, value in zip(copies, before, strict=True):
-            copy.assign(value, read_value=False)
+            with tf.device(copy.device):
+                copy.assign(value, read_value=False)
 
 
-def _batches(stream: Stream, exchange: Exchange) -> Iterator[Any]:
+def _batches(stream: Stream, exchange: Exchange, cancelled: IsCancelled | None) -> Iterator[Batch]:
+    if exchange.replicas.in_cluster:
+        cancelled = None  # One worker alone must not leave.
     while True:
-        batch = stream.next()
+        if cancelled is not None and cancelled():
+            raise Cancelled("The evaluation was given up.")
+        batch = stream.next(cancelled)
         if isinstance(stream, ShardedStream):
             if all(exchange.share(batch is None)):
                 return

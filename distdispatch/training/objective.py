@@ -1,7 +1,15 @@
 """A loss that `compile` cannot express."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+
+Holder: TypeAlias = (
+    "keras.Layer | keras.Variable | keras.random.SeedGenerator | tf.Module | tf.Variable"
+)
 
 
 class Objective:
@@ -9,14 +17,33 @@ class Objective:
 
     Args:
         loss_fn: Takes a shard of the batch. Returns one loss per example, or a dict with that
-            under "loss" and other metrics beside it. No regulariser is added to it.
+            under "loss" and other metrics beside it. No regulariser is added to it. After
+            `dd.whole_batch` the loss may be a scalar. A parameter named `training` gets True in
+            `train` and False in `evaluate`.
         trains: A model, or a list of models and variables.
         optimizer: A Keras optimizer.
         uses: Further models, variables and seed generators to checkpoint.
+
+    Raises:
+        TypeError: `loss_fn` cannot be called.
+
+    Example:
+        >>> scale = tf.Variable(0.0)
+        >>> fit = dd.Objective(
+        ...     lambda x: (scale - x) ** 2, trains=scale, optimizer=keras.optimizers.SGD(0.5)
+        ... )
+        >>> _ = dd.Trainer({"fit": fit}, [np.float32([1, 3])]).train(1)
+        >>> float(scale)
+        2.0
     """
 
     def __init__(
-        self, loss_fn: Callable[[Any], Any], *, trains: Any, optimizer: Any, uses: Any = ()
+        self,
+        loss_fn: Callable[..., object],
+        *,
+        trains: "Holder | Sequence[Holder]",
+        optimizer: "keras.Optimizer",
+        uses: "Holder | Sequence[Holder]" = (),
     ) -> None:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the batch; got {loss_fn!r}.")
@@ -26,7 +53,7 @@ class Objective:
         self.uses = _as_tuple(uses)
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: "Holder | Sequence[Holder]") -> "tuple[Holder, ...]":
     if isinstance(value, (list, tuple)):
         return tuple(leaf for part in value for leaf in _as_tuple(part))
     return (value,)

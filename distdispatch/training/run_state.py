@@ -1,13 +1,17 @@
 """How far a run has come."""
 
-from collections.abc import Mapping
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from distdispatch.policies.picker import Picker
 from distdispatch.training.loops.span import Span
-from distdispatch.training.reporting.report import Report
+from distdispatch.training.reporting.report import Metrics, Report
+from distdispatch.training.step import outcome
+
+Summarise: TypeAlias = Callable[[Sequence[np.ndarray]], outcome.Summary]
 
 
 class RunState:
@@ -15,7 +19,8 @@ class RunState:
 
     def __init__(self, picker: Picker) -> None:
         self.step = 0
-        self.metrics: dict[str, dict[str, Any]] = {}
+        self.metrics: Metrics = {}
+        self.rows: dict[str, float] = {}
         self.gradient_norms: dict[str, float] = {}
         self.cosines: dict[str, dict[str, float]] = {}
         self._picker = picker
@@ -36,8 +41,25 @@ class RunState:
             picks = np.array(span.picks)
             self._counts += np.bincount(picks, minlength=len(self._counts))
             self._planned += self._picker.expected_counts(span.start, span.step)
-            self._picker.observe(span.start, picks, np.array([o[1] for o in span.outputs]))
+            losses = np.array(list(map(outcome.loss_of, span.outcomes)))
+            self._picker.observe(span.start, picks, losses)
             self.step = span.step
+
+    def close_loop(self, spans: Sequence[Span], summariser: Callable[[str], Summarise]) -> None:
+        """Takes the metrics of a loop's spans, unless they have no steps."""
+        outcomes: dict[int, list[np.ndarray]] = {}
+        for span in spans:
+            for pick, result in zip(span.picks, span.outcomes, strict=True):
+                outcomes.setdefault(pick, []).append(result)
+        if not outcomes:
+            return
+        names = self._picker.names
+        found = {names[pick]: summariser(names[pick])(outcomes[pick]) for pick in sorted(outcomes)}
+        self.metrics = {name: summary.metrics for name, summary in found.items()}
+        self.rows = {name: summary.rows for name, summary in found.items()}
+        norms = {name: summary.gradient_norm for name, summary in found.items()}
+        self.gradient_norms = {name: norm for name, norm in norms.items() if norm is not None}
+        self.cosines = _mean_cosines(names, (gram for span in spans for gram in span.grams))
 
     def report(self) -> Report:
         return Report(self.step, self.counts, {n: dict(m) for n, m in self.metrics.items()})
@@ -54,3 +76,19 @@ class RunState:
         self.step, self.metrics = state["step"], state["metrics"]
         self._counts = np.array(state["counts"], np.int64)
         self._planned = np.array(state["planned_counts"])
+
+
+def _mean_cosines(
+    names: Sequence[str], grams: Iterable[tuple[Sequence[int], np.ndarray]]
+) -> dict[str, dict[str, float]]:
+    """Averages over the steps in which two different entries both had a gradient to compare."""
+    found: dict[tuple[int, int], list[float]] = {}
+    for picks, gram in grams:
+        for i, j in itertools.permutations(range(len(picks)), 2):
+            norms = np.sqrt(gram[i, i] * gram[j, j])
+            if picks[i] != picks[j] and 0 < norms < np.inf:
+                found.setdefault((picks[i], picks[j]), []).append(gram[i, j] / norms)
+    cosines: dict[str, dict[str, float]] = {}
+    for (one, other), values in sorted(found.items()):
+        cosines.setdefault(names[one], {})[names[other]] = float(np.clip(np.mean(values), -1, 1))
+    return cosines

@@ -10,7 +10,17 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import distdispatch as dd
-from tests.toys import arrays, assert_close, built, dataset, heads, strategy_of, weights_of
+from distdispatch.engines.sums import Sums
+from tests.toys import (
+    arrays,
+    assert_close,
+    built,
+    count_calls,
+    dataset,
+    heads,
+    strategy_of,
+    weights_of,
+)
 
 STEPS = 30
 RNG = np.random.default_rng(1)
@@ -179,10 +189,9 @@ def test_two_gpus_equal_one_device(dd_engine):
     check("shared_adamw", strategy=dd.mirrored_strategy(2, fallback=False), engine=dd_engine)
 
 
-def test_the_all_reduce_that_gpus_use_equals_one_device(monkeypatch):
-    """Takes the GPU branch of the sum, with virtual CPUs in place of GPUs."""
-    monkeypatch.setattr("distdispatch.devices.replicas._is_cpu", lambda device: False)
-    check("shared_adamw", strategy=strategy_of(2))
+@pytest.mark.parametrize("case", ["global_clipnorm", "masks"])
+def test_the_all_reduce_that_gpus_use_equals_one_device(case, with_collectives):
+    check(case, strategy=strategy_of(2))
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
@@ -201,15 +210,13 @@ def test_repeated_ids_get_the_dense_update(optimizer, mode):
 
 
 def test_a_large_table_is_not_summed_across_devices(monkeypatch):
-    from distdispatch.devices.replicas import Replicas
-
-    sizes, all_sum = [], Replicas.all_sum
+    sizes, total = [], Sums.total
 
     def watched(self, values):
         sizes.extend(tensor.shape.num_elements() for tensor in values[0])
-        return all_sum(self, values)
+        return total(self, values)
 
-    monkeypatch.setattr(Replicas, "all_sum", watched)
+    monkeypatch.setattr(Sums, "total", watched)
     with strategy_of(2).scope():
         models = single(stack(layers.Embedding(100_000, 1), layers.Flatten(), shape=(4,)))
     dd.Trainer(models, dataset((TOKENS, TAGS.astype("f")))).train(1)
@@ -277,7 +284,7 @@ def test_synchronised_batch_statistics_equal_one_device(mode):
 
     models, data = built(mode["strategy"], build), dataset(batch=6)
     trainer = dd.Trainer(models, data, **mode)
-    if mode["jit_compile"]:
+    if mode["jit_compile"] and mode["strategy"].num_replicas_in_sync > 1:
         with pytest.raises(ValueError, match=r"XLA cannot compile entry 'a'.*synchronized"):
             trainer.train(4)
         return
@@ -288,7 +295,7 @@ def test_synchronised_batch_statistics_equal_one_device(mode):
     assert_close(weights_of(models), weights_of(expected))
 
 
-def test_a_masked_recurrent_model_runs_its_loop_once_and_equals_one_device():
+def test_a_masked_recurrent_model_is_traced_once_and_equals_one_device():
     def build():
         middle = layers.Embedding(5, 2), layers.SimpleRNN(3, return_sequences=True)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
@@ -296,12 +303,9 @@ def test_a_masked_recurrent_model_runs_its_loop_once_and_equals_one_device():
 
     data = dataset((TOKENS, TAGS))
     models, expected = built(strategy_of(2), seeded, build), seeded(build)
-    trainer = dd.Trainer(models, data)
-    trainer.train(3)
+    calls = count_calls(models["a"].layers[1], "call")
+    dd.Trainer(models, data).train(3)
     for batch in data:
         expected["a"].train_on_batch(*batch)
     assert_close(weights_of(models), weights_of(expected))
-    graph = trainer._stepper._steps["a"]._fixed_trace.concrete.graph
-    calls = [op.get_attr("f").name for op in graph.get_operations() if "PartitionedCall" in op.type]
-    library = {f.signature.name: f for f in graph.as_graph_def().library.function}
-    assert calls and not any("While" in n.op for name in calls for n in library[name].node_def)
+    assert len(calls) == 1

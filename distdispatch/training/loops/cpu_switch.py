@@ -2,83 +2,93 @@
 
 TensorFlow turns an ordinary switch into one flat graph, and visits the dead ops of every branch at
 each step, which doubles a small step's time. A switch that stays a call cannot span devices, so
-each device has one to contribute and one to update.
+each device has one to contribute and one to apply.
 """
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from distdispatch.compat import tensorflow as tf_compat
-from distdispatch.devices import scopes
+from distdispatch.devices.batches import Batch, Specs
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines import switch
+from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.loops.span import Entry
-from distdispatch.training.step.gradients import Contribution
+from distdispatch.training.data.dataset_stream import DatasetStream
+from distdispatch.training.step import outcome, shards
+from distdispatch.training.step.stages import Stages
 
 
-def may_branch(entries: Mapping[int, Entry]) -> bool:
-    """Whether to try `step`. On a GPU, such a call expects int32 arguments in other memory."""
-    tasks = [entry.step.task for entry in entries.values()]
-    return (
-        len(tasks) > 1
-        and all(scopes.are_on_cpu(task.variables) for task in tasks)
-        and not any(task.runs_own_step() for task in tasks)
-    )
+class _Parcel(NamedTuple):
+    """What a switch gave, as one opaque scalar, since its branches must agree in what they return.
+
+    Attributes:
+        specs: What is inside, by the entry that was picked.
+    """
+
+    tensor: tf.Tensor
+    specs: dict[int, Specs]
+
+    def opened(self, index: int) -> Batch:
+        leaves = tf.nest.flatten(self.specs[index])
+        tensors = tf.raw_ops.OptionalGetValue(
+            optional=self.tensor,
+            output_types=[spec.dtype for spec in leaves],
+            output_shapes=[spec.shape for spec in leaves],
+        )
+        return tf.nest.pack_sequence_as(self.specs[index], tensors)
+
+
+def may_branch(stages: Mapping[int, Stages], replicas: Replicas) -> bool:
+    """Whether `step` can run these. On a GPU, such a call expects int32 in other memory."""
+    return len(stages) > 1 and replicas.share_memory and all(s.runs_apart for s in stages.values())
 
 
 def step(
     pick: tf.Tensor,
-    entries: Mapping[int, Any],
-    replicas: Replicas,
-    finish: Callable[[tf.Tensor], tf.Tensor],
+    streams: Mapping[int, DatasetStream],
+    stages: Mapping[int, Stages],
+    sums: Sums,
+    padded: Callable[[tf.Tensor], tf.Tensor],
 ) -> tf.Tensor:
-    """Adds a step of prepared entries to the graph. `finish` gives their reports one shape."""
-    works: dict[tuple[int, int], tuple[Contribution, Any]] = {}
+    """Adds a step to the graph being traced. `padded` gives the entries' outcomes one shape."""
+    replicas = sums.replicas
 
-    def on_pick(branch: Callable[..., Any], slot: int) -> Any:
-        def blamed(index: int) -> Any:
-            with entries[index].step.blamed():
-                return branch(index, slot)
+    def on_pick(branch: Callable[[int], tf.Tensor], by_call: bool = True) -> tf.Tensor:
+        cases = {index: functools.partial(branch, index) for index in stages}
+        return switch.switch(pick, cases, tf_compat.case_by_call if by_call else tf.switch_case)
 
-        cases = {index: functools.partial(blamed, index) for index in entries}
-        return switch.switch(pick, cases, tf_compat.case_by_call)
+    def parcel(branch: Callable[[int], Batch], by_call: bool = True) -> _Parcel:
+        specs = {}
 
-    def contribute(index: int, slot: int) -> tf.Tensor:
-        entry = entries[index]
-        work, sent = entry.step.contribute(_unwrapped(batch, entry.stream.signature), slot)
-        works[index, slot] = work, specs_of(sent)
-        return _wrapped(sent)
+        def wrapped(index: int) -> tf.Tensor:
+            nest = branch(index)
+            specs[index] = specs_of(nest)
+            return tf.raw_ops.OptionalFromValue(components=tf.nest.flatten(nest))
 
-    def update(index: int, slot: int) -> tf.Tensor:
-        received = [_unwrapped(one, works[index, i][1]) for i, one in enumerate(parcels)]
-        return finish(entries[index].step.update(works[index, slot][0], received, slot))
+        return _Parcel(on_pick(wrapped, by_call), specs)
 
-    def read(index: int) -> tf.Tensor:
-        return _wrapped(entries[index].stream.next_in_graph())
+    def contribute(slot: int, index: int) -> Batch:
+        cut = batch.opened(index)
+        return stages[index].contribute_on(slot, cut.parts[slot], cut.fractions[slot])
 
-    batch = switch.switch(pick, {index: functools.partial(read, index) for index in entries})
-    parcels = replicas.run(functools.partial(on_pick, contribute))
-    reports = []
-    for slot, device in enumerate(replicas.devices):
-        with tf.device(device):
-            reports.append(on_pick(update, slot))
-    return reports[0]
+    def apply(slot: int, index: int) -> tf.Tensor:
+        terms = [one.opened(index) for one in contributions]
+        norm = stages[index].apply(slot, terms, in_switch=False)
+        if slot:
+            return tf.zeros([])
+        scalars = tf.add_n([term.gradients.scalars for term in terms])
+        return padded(outcome.pack(batch.opened(index).rows, scalars, norm))
 
-
-def _wrapped(nest: Any) -> tf.Tensor:
-    """One opaque scalar, since the branches of a switch must agree in what they return."""
-    return tf.raw_ops.OptionalFromValue(components=tf.nest.flatten(nest))
-
-
-def _unwrapped(parcel: tf.Tensor, specs: Any) -> Any:
-    leaves = tf.nest.flatten(specs)
-    tensors = tf.raw_ops.OptionalGetValue(
-        optional=parcel,
-        output_types=[spec.dtype for spec in leaves],
-        output_shapes=[spec.shape for spec in leaves],
-    )
-    return tf.nest.pack_sequence_as(specs, tensors)
+    batch = parcel(lambda index: shards.cut(streams[index].next_in_graph(), sums), by_call=False)
+    contributions, outcomes = [], []
+    for slot in range(len(replicas.ids)):
+        with replicas.on(slot):
+            contributions.append(parcel(functools.partial(contribute, slot)))
+    for slot in range(len(replicas.ids)):
+        with replicas.on(slot):
+            outcomes.append(on_pick(functools.partial(apply, slot)))
+    return outcomes[0]

@@ -3,18 +3,21 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices.replicas import Replicas, replicas_met
+from distdispatch.devices.batches import on_host
 from distdispatch.engines import switch
+from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
 from distdispatch.training.data.dataset_stream import states_shapes
 from distdispatch.training.loops import cpu_switch
-from distdispatch.training.loops.span import Entry, Span
+from distdispatch.training.loops.span import Entry, Loop, Span
+from distdispatch.training.step import outcome, shards
+from distdispatch.training.step.stages import Stages
 
 # An ordinary switch visits the dead ops of every branch, so past a few the host is faster.
 _MOST_BRANCHES = {False: 4, True: 12}
@@ -22,123 +25,131 @@ _MOST_STEPS_PER_CALL = 1024
 
 
 class GraphLoop:
-    """Takes a span's picks as a tensor, and reads, switches and trains inside the graph."""
+    """Takes a span's picks as a tensor, and reads, switches and trains inside the graph.
 
-    def __init__(self, entries: Mapping[int, Entry], picker: Picker, replicas: Replicas) -> None:
-        self._replicas = replicas
-        self._entries: Mapping[int, Any] = entries
-        self._picker = picker
-        self._stopping = tf.Variable(False, trainable=False)
-        self._trace: Trace | None = None
-        self._sizes = {entry.stream: entry.stream.remaining() for entry in entries.values()}
+    Args:
+        host: Runs the steps that this loop declines.
+    """
+
+    def __init__(
+        self, entries: Mapping[int, Entry], picker: Picker, sums: Sums, host: Loop
+    ) -> None:
+        self._entries, self._picker, self._sums, self._host = entries, picker, sums, host
+        self._streams = {i: e.stream for i, e in entries.items() if states_shapes(e.stream)}
+        self._all_repeat = all(entry.stream.remaining() == math.inf for entry in entries.values())
+        with on_host():
+            self._stopping = tf.Variable(False, trainable=False)
+            self._done = tf.Variable(0, trainable=False)
 
     @staticmethod
-    def can_run(entries: Mapping[int, Entry], replicas: Replicas, jit_compile: bool) -> bool:
+    def can_run(entries: Mapping[int, Entry], sums: Sums, jit_compile: bool) -> bool:
+        """A read inside the graph cannot be given up, so no source may run Python code."""
+        streams = [entry.stream for entry in entries.values()]
         return (
-            not replicas.in_cluster
+            not sums.replicas.in_cluster
             and len(entries) <= _MOST_BRANCHES[jit_compile]
-            and all(
-                states_shapes(e.stream) and e.stream.remaining() is not None
-                for e in entries.values()
-            )
+            and all(states_shapes(s) and not s.may_block for s in streams)
+            and all(stream.remaining() is not None for stream in streams)
         )
 
     def set_stopping(self, stopping: bool) -> None:
-        with tf.init_scope():  # A signal can arrive while a callback is tracing.
+        self._host.set_stopping(stopping)
+        with tf.init_scope(), on_host():  # A signal can arrive while a callback is tracing.
             self._stopping.assign(stopping)
 
     def run(self, span: Span) -> None:
-        self._trace = self._trace or self._build()
+        is_waiting = any(stream.has_waiting for stream in self._streams.values())
+        if is_waiting or any(stages.uses_strategy for stages in self._stages.values()):
+            return self._host.run(span)
+        trace, outcomes = self._loop
         wanted = self._picker.picks(span.start, min(span.stop - span.start, _MOST_STEPS_PER_CALL))
         picks = wanted[: self._steps_with_data(wanted)]
         failure = None
-        try:
-            with self._replicas.one_thread_at_a_time():
-                self._trace.run_flat([tf.constant(picks)])
-        except tf.errors.OpError as error:
-            failure = error
-        # The outputs are in a variable, so the finished steps are known even after an error.
-        for index, output in zip(picks.tolist(), self._outputs.numpy(), strict=False):
-            entry = self._entries[index]
-            if output[0] < 0:
-                break
-            entry.stream.taken += 1
-            span.in_flight = True
-            span.add(index, output, entry.step.task.name)
-        done = len(span.picks)
+        span.is_sound = False
+        with on_host():
+            try:
+                trace.run_flat([tf.constant(picks)])
+            except tf.errors.OpError as error:
+                failure = error
+            # The results are in variables, so the finished steps are known even after an error.
+            done, finished = int(self._done.numpy()), outcomes.numpy()
+        span.is_sound = failure is None
+        for pick, result in zip(picks[:done].tolist(), finished, strict=False):
+            self._streams[pick].taken += 1
+            span.add([pick], [result])
         if failure:
-            span.in_flight = True
-            self._explain(failure, picks[done:])
+            self._explain(failure, int(picks[min(done, len(picks) - 1)]))
         if done < len(picks):
             span.was_stopped = True
         elif done < len(wanted):
             span.exhausted = int(wanted[done])
 
     def _steps_with_data(self, picks: np.ndarray) -> int:
-        if all(size == math.inf for size in self._sizes.values()):
+        if self._all_repeat:
             return len(picks)
-        left: dict[Any, Any] = {stream: stream.remaining() for stream in self._sizes}
-        for count, index in enumerate(picks.tolist()):
-            stream = self._entries[index].stream
+        left = {stream: stream.remaining() or 0 for stream in self._streams.values()}
+        for count, stream in enumerate(map(self._streams.__getitem__, picks.tolist())):
             if left[stream] <= 0:
                 return count
             left[stream] -= 1
         return len(picks)
 
-    def _explain(self, error: Exception, unfinished: np.ndarray) -> None:
-        entry = self._entries[int(unfinished[0])]
+    def _explain(self, error: Exception, pick: int) -> NoReturn:
         if isinstance(error, tf.errors.OutOfRangeError):
-            entry.stream.ended()
-        entry.step.blame(error)
+            self._streams[pick].ended()
+        self._entries[pick].step.blame(error)
         raise error
 
-    def _build(self) -> Trace:
-        width = 0
-        for entry in self._entries.values():
-            with entry.step.blamed():
-                width = max(width, 1 + len(entry.step.prepare(entry.stream.signature).scalars))
-            entry.stream.open()
-        self._outputs = tf.Variable(tf.zeros([_MOST_STEPS_PER_CALL, width]), trainable=False)
-        if cpu_switch.may_branch(self._entries):
-            try:
-                trace = self._loop(
-                    lambda pick: cpu_switch.step(pick, self._entries, self._replicas, self._padded)
-                )
-                # Placing fails if an entry uses, say, a lookup table on another device.
-                trace.run_flat([tf.zeros([0], tf.int32)])
-                return trace
-            except tf.errors.InvalidArgumentError:
-                pass
-            except RuntimeError as error:
-                if not replicas_met(error):
-                    raise
-        return self._loop(self._step_across_devices)
+    @functools.cached_property
+    def _stages(self) -> dict[int, Stages]:
+        stages = {}
+        for index, entry in self._entries.items():
+            with entry.step.announced(), entry.step.blamed():
+                specs = shards.specs_for(entry.stream.signature, self._sums)
+                stages[index] = entry.step.stages(specs)
+        return stages
 
-    def _step_across_devices(self, pick: tf.Tensor) -> tf.Tensor:
-        def branch(entry: Any) -> tf.Tensor:
-            with entry.step.blamed():
-                batch = entry.stream.next_in_graph()
-                return self._padded(entry.step.build(batch, in_switch=len(self._entries) > 1))
+    @functools.cached_property
+    def _loop(self) -> tuple[Trace, tf.Variable]:
+        width = max(outcome.width(entry.step.scalars) for entry in self._entries.values())
+        with on_host():
+            outcomes = tf.Variable(tf.zeros([_MOST_STEPS_PER_CALL, width]), trainable=False)
+        for stream in self._streams.values():
+            stream.open()
 
-        cases = {i: functools.partial(branch, entry) for i, entry in self._entries.items()}
-        return switch.switch(pick, cases)
+        def padded(result: tf.Tensor) -> tf.Tensor:
+            missing = width - result.shape[0]
+            return tf.pad(result, [[0, missing]]) if missing else result
 
-    def _padded(self, output: tf.Tensor) -> tf.Tensor:
-        missing = self._outputs.shape[1] - output.shape[0]
-        return tf.pad(output, [[0, missing]]) if missing else output
+        def step(pick: tf.Tensor) -> tf.Tensor:
+            if cpu_switch.may_branch(self._stages, self._sums.replicas):
+                return cpu_switch.step(pick, self._streams, self._stages, self._sums, padded)
+            cases = {i: functools.partial(self._branch, i, padded) for i in self._entries}
+            return switch.switch(pick, cases)
 
-    def _loop(self, step: Callable[[tf.Tensor], tf.Tensor]) -> Trace:
-        def loop(picks: tf.Tensor) -> None:
-            def advance(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                output = step(picks[done])
-                self._outputs.scatter_update(tf.IndexedSlices(output, done))
-                return done + 1, tf.math.is_finite(output[1])
+        loop = functools.partial(self._repeat, step, outcomes)
+        return Trace(loop, (tf.TensorSpec([None], tf.int32),)), outcomes
 
-            def goes_on(done: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
-                return (done < steps) & finite & ~self._stopping
+    def _branch(self, index: int, padded: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        step, stream = self._entries[index].step, self._streams[index]
+        with on_host(), step.blamed():
+            cut = shards.cut(stream.next_in_graph(), self._sums)
+            return padded(step.build(cut, is_sharded=False, in_switch=len(self._entries) > 1))
 
-            self._outputs.assign(-tf.ones(self._outputs.shape))
+    def _repeat(
+        self, step: Callable[[tf.Tensor], tf.Tensor], outcomes: tf.Variable, picks: tf.Tensor
+    ) -> None:
+        def advance(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            result = step(picks[done])
+            outcomes.scatter_update(tf.IndexedSlices(result, done))
+            with tf.control_dependencies([result]):
+                self._done.assign(done + 1, read_value=False)
+            return done + 1, tf.math.is_finite(outcome.loss_of(result))
+
+        def goes_on(done: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+            return (done < steps) & finite & ~self._stopping
+
+        with on_host():
+            self._done.assign(0, read_value=False)
             steps = tf.size(picks)
             tf.while_loop(goes_on, advance, [0, True], parallel_iterations=1)
-
-        return Trace(loop, (tf.TensorSpec([None], tf.int32),))

@@ -2,17 +2,25 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from distdispatch.training.data.stream import Stream
+from distdispatch.training.step import outcome
+from distdispatch.training.step.launcher import Launcher
 from distdispatch.training.step.step import Step
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    step: Step
+    launcher: Launcher
     stream: Stream
+
+    @property
+    def step(self) -> Step:
+        return self.launcher.step
 
 
 @dataclasses.dataclass
@@ -20,29 +28,60 @@ class Span:
     """The steps from `start` up to at most `stop`, filled in as they finish.
 
     Attributes:
-        outputs: `[rows, loss, ...]` for each step.
+        names: The entries' names, by index.
+        on_step: Called with the number of steps done, after each.
+        step: The number of the first step that has not finished.
+        picks: The picks of the finished steps, flat.
+        outcomes: One for each of `picks`.
+        grams: A step's picks and the Gram matrix of their gradients, where it was computed.
         exhausted: The entry whose source ended the span.
-        in_flight: Whether a step began and did not finish, so that the state cannot be trusted.
+        is_sound: False once a step has begun and failed, so that the state cannot be trusted.
     """
 
+    names: Sequence[str]
     start: int
     stop: int
+    on_step: Callable[[int], None]
+    step: int = dataclasses.field(init=False)
     picks: list[int] = dataclasses.field(default_factory=list)
-    outputs: list[np.ndarray] = dataclasses.field(default_factory=list)
+    outcomes: list[np.ndarray] = dataclasses.field(default_factory=list)
+    grams: list[tuple[Sequence[int], np.ndarray]] = dataclasses.field(default_factory=list)
     exhausted: int | None = None
     was_stopped: bool = False
-    in_flight: bool = False
+    is_sound: bool = True
 
-    @property
-    def step(self) -> int:
-        return self.start + len(self.picks)
+    def __post_init__(self) -> None:
+        self.step = self.start
 
-    def add(self, pick: int, output: np.ndarray, name: str) -> None:
-        if not math.isfinite(output[1]):
-            raise FloatingPointError(
-                f"The loss of entry {name!r} is {output[1]} at step {self.step}. No checkpoint is "
-                "replaced. Check its data, and try a lower learning rate or gradient clipping."
-            )
-        self.picks.append(pick)
-        self.outputs.append(output)
-        self.in_flight = False
+    def add(
+        self, picks: Sequence[int], outcomes: Sequence[np.ndarray], gram: np.ndarray | None = None
+    ) -> None:
+        """Takes the next step's results.
+
+        Raises:
+            FloatingPointError: A loss is not finite.
+        """
+        for pick, loss in zip(picks, map(outcome.loss_of, outcomes), strict=True):
+            if not math.isfinite(loss):
+                self.is_sound = False
+                raise FloatingPointError(
+                    f"The loss of entry {self.names[pick]!r} is {loss} at step {self.step}. No "
+                    "checkpoint is replaced. Check its data, and try a lower learning rate or "
+                    "gradient clipping."
+                )
+        self.picks += picks
+        self.outcomes += outcomes
+        if gram is not None:
+            self.grams.append((picks, gram))
+        self.step += 1
+        self.on_step(self.step)
+
+
+class Loop(Protocol):
+    """Drives the stages of consecutive steps."""
+
+    def run(self, span: Span) -> None:
+        """Adds steps to `span`, until it is full or says why not. It may also return sooner."""
+
+    def set_stopping(self, stopping: bool) -> None:
+        """Makes `run` return after the current step. Any thread may call it."""

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import layer_places
+from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices import scopes
 from distdispatch.run_format import Record
 from distdispatch.training import rates
@@ -93,7 +93,7 @@ class Inventory:
         for optimizer in filter(None, task.optimizers):
             for member in rates.family(optimizer):
                 if self.index_of(member.variables[0]) is None:
-                    optimized += map(self.index_of, keras_compat.optimized_variables(member))
+                    optimized += map(self.index_of, optimizers_compat.optimized_variables(member))
                     for variable in member.variables:
                         self._add(variable, "optimizer", task.name)
         return [index for index in dict.fromkeys(optimized) if index is not None]

@@ -1,78 +1,96 @@
-"""What an entry does to its state, found by a trace that never runs."""
+"""What an entry does to its state, read from its trace before that ever runs."""
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from distdispatch.compat import graphs
 from distdispatch.compat import keras as keras_compat
 from distdispatch.devices import randomness, scopes
-from distdispatch.devices.replicas import Replicas
-from distdispatch.engines.tracing import Trace
-from distdispatch.training.step import loss_weights
-from distdispatch.training.step.tasks import Task
+from distdispatch.devices.batches import Batch, Specs
+from distdispatch.engines.replicated import Recording
+from distdispatch.training.step.gradients import Layout, ShardPass
+from distdispatch.training.step.tasks import unique
+
+FRACTION = tf.TensorSpec([], tf.float64)
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
-    """The findings.
+class Findings:
+    """What a dry run found out about an entry.
 
     Attributes:
-        scalars: The names of the scalars that a step reports, "loss" first.
-        statistics: The float variables that the forward pass writes, as BatchNormalization does.
-        has_divisors: Whether a loss divides by something other than the rows, as under a mask.
-        draws_global_seeds: Whether it calls `keras.random` without a seed.
+        seeds: The seed states that it draws from, which each replica must use differently.
+        drifting: The mirrored variables into which each replica writes a value of its own.
         draws_unsaved: Whether it uses a random op whose state no checkpoint can hold.
+        has_one_home: Whether all that it keeps has a copy on each replica, unlike a lookup table.
     """
 
-    scalars: list[str]
-    statistics: list[Any]
-    has_divisors: bool = False
-    draws_global_seeds: bool = True
-    draws_unsaved: bool = False
+    seeds: list[tf.Variable]
+    drifting: list[tf.Variable]
+    draws_unsaved: bool
+    has_one_home: bool
 
 
-def survey(task: Task, signature: Any, training: bool, replicas: Replicas, seeds: Any) -> Survey:
-    """Also builds, in the strategy's scope, whatever Keras builds lazily: layers and metrics."""
-    divisors: list[tf.Tensor] = []
-    scalars: list[str] = []
-
-    def measure(batch: Any) -> None:
-        with keras_compat.global_seeds_from(seeds):
-            scalars[:] = task.measure(batch, training)
-
-    if task.runs_own_step(training):
-        Trace(lambda batch: replicas.run(lambda _: measure(batch)) and None, (signature,))
-        fixed = [v for v in task.variables if not scopes.storage(v).trainable]
-        return Survey(scalars, list(filter(_is_float, fixed)))
-    with (
-        replicas.strategy.scope(),
-        dry_run() as written,
-        keras_compat.loss_reductions_through(loss_weights.collecting(divisors)),
-    ):
-        graph = Trace(measure, (signature,)).concrete.graph
-
-    return Survey(
-        scalars,
-        [v for v in task.variables if id(v) in written and _is_float(v) and not v.trainable],
-        has_divisors=bool(divisors),
-        draws_global_seeds=id(seeds.state) in written,
-        draws_unsaved=any(randomness.is_stateful_random(op.type) for op in graph.get_operations()),
+def examine(recording: Recording[Layout], code: ShardPass) -> Findings:
+    mirrored = {name: graphs.mirrored_variable(c) for name, c in recording.captures.items()}
+    used = {id(variable) for variable in mirrored.values()}
+    states = randomness.seed_states([*code.task.variables, code.seeds.state])
+    seeds = [scopes.storage(state) for state in states if id(scopes.storage(state)) in used]
+    is_split = code.replicas.count > 1
+    handles = [name for name, c in recording.captures.items() if c.dtype == tf.resource]
+    operations = recording.graph.get_operations()
+    return Findings(
+        seeds if is_split else [],
+        unique(_drifting(recording, mirrored, seeds)) if is_split else [],
+        draws_unsaved=any(randomness.is_stateful_random(op.type) for op in operations),
+        has_one_home=not is_split or all(mirrored[name] is not None for name in handles),
     )
 
 
-@contextlib.contextmanager
-def dry_run() -> Iterator[set[int]]:
-    """Drops every write to a Keras variable, and yields the ids of those that were written."""
-    written: set[int] = set()
-    scope = keras.StatelessScope()
-    scope.add_update = lambda update: written.add(id(update[0]))
-    with scope, keras.SymbolicScope():
-        yield written
+def is_seed_state(variable: tf.Variable) -> bool:
+    return "seed_generator_state" in variable.name
 
 
-def _is_float(variable: Any) -> bool:
-    return bool(tf.as_dtype(variable.dtype).is_floating)
+def build_variables(code: ShardPass, specs: Specs) -> None:
+    """Builds, in the strategy's scope, what Keras builds at a first call: layers and optimizers."""
+
+    def forward(slot: int, shard: Batch, fraction: tf.Tensor) -> tuple[None, None]:
+        if code.task.runs_own_step():
+            code(slot, shard, fraction)
+            return None, None
+        # In these scopes Keras drops every write, and makes the variables' values at the end.
+        with (
+            keras.StatelessScope(initialize_variables=False),
+            keras.SymbolicScope(),
+            keras_compat.global_seeds_from(code.seeds),
+        ):
+            code.measure(shard, fraction)
+        with graphs.at_top_level(code.replicas.strategy), keras.StatelessScope():
+            return None, None
+
+    with code.being_traced():
+        Recording(code.replicas, forward, [specs, FRACTION])
+
+
+def _drifting(
+    recording: Recording[Layout], mirrored: dict[str, tf.Variable | None], seeds: list[tf.Variable]
+) -> Iterator[tf.Variable]:
+    """Follows whatever differs between replicas through the graph, up to where they meet."""
+    graph, seed_ids = recording.graph, set(map(id, seeds))
+    own = {tensor.name for tensor in graph.inputs if tensor.name not in recording.captures}
+    own |= {name for name, variable in mirrored.items() if id(variable) in seed_ids}
+    for op in graph.get_operations():
+        if not (randomness.is_stateful_random(op.type) or any(t.name in own for t in op.inputs)):
+            continue
+        own.update(tensor.name for tensor in op.outputs)
+        for handle in graphs.written_by(op):
+            own.add(handle.name)
+            variable = mirrored.get(handle.name)
+            if variable is None or variable.synchronization == tf.VariableSynchronization.ON_READ:
+                continue
+            # A seed advances alike on all replicas, unless a branch or a loop decides how often.
+            if not (is_seed_state(variable) and op.type.startswith("Assign")):
+                yield variable

@@ -1,25 +1,54 @@
 """Weighs the terms of a shard's loss, so that the shards add up to the global batch's loss.
 
 The step multiplies a shard's whole loss by its fraction of the rows, which is right for means over
-rows and for regularisers. These hooks correct the Keras losses for which it is not.
+rows, for regularisers, and for whatever is computed from the whole batch. The hook here corrects
+the Keras losses for which it is not.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import tensorflow as tf
+
+from distdispatch.compat.losses import Hook
+from distdispatch.engines.meetings import Meetings
 
 _MEANS = ("mean", "sum_over_batch_size", "mean_with_sample_weight")
 
 
-def divisor(weight: Any, mask: Any, reduction: str) -> tf.Tensor | None:
-    """Returns what Keras divides a loss by, unless that is in proportion to the rows."""
-    given = [mask, weight if reduction == "mean_with_sample_weight" else None]
-    if given[1] is None and tf.is_symbolic_tensor(mask) and mask.op.type == "Reshape":
-        # `ignore_class` shapes its mask like the output, which only a second pass could give.
-        given[0] = mask.op.inputs[0]
-    factors = [tf.cast(factor, tf.float32) for factor in given if factor is not None]
-    if reduction not in _MEANS or not factors:
+def weighing(meetings: Meetings, fraction: tf.Tensor) -> Hook:
+    """Returns the hook for the replica that has `fraction` of the rows."""
+
+    def hook(
+        loss: tf.Tensor,
+        values: tf.Tensor,
+        weight: tf.Tensor | None,
+        mask: tf.Tensor | None,
+        reduction: str | None,
+    ) -> tf.Tensor:
+        was_scalar = tf.convert_to_tensor(values).shape.rank == 0 and weight is mask is None
+        if was_scalar or meetings.replicas.count == 1:
+            return loss
+        divisor = _divisor(weight, mask, reduction) if reduction in _MEANS else None
+        if reduction != "sum" and divisor is None:
+            return loss
+        if not meetings.differs_by_replica([values, weight, mask]):
+            return loss
+        share = 1.0 if divisor is None else tf.math.divide_no_nan(divisor, meetings.sum(divisor))
+        return loss * tf.cast(
+            tf.math.divide_no_nan(tf.cast(share, fraction.dtype), fraction), loss.dtype
+        )
+
+    return hook
+
+
+def _divisor(weight: tf.Tensor | None, mask: tf.Tensor | None, reduction: str) -> tf.Tensor | None:
+    """Returns what Keras divides a mean by, unless that is in proportion to the rows."""
+    if reduction != "mean_with_sample_weight":
+        weight = None
+    if weight is None and mask is not None and _is_reshaped(mask):
+        # `ignore_class` shapes its mask like the output. Without that, replicas can meet before
+        # the forward pass, and XLA need not hand on its activations.
+        mask = mask.op.inputs[0]
+    factors = [tf.cast(factor, tf.float32) for factor in (mask, weight) if factor is not None]
+    if not factors:
         return None
     product, *rest = sorted(factors, key=lambda factor: -factor.shape.rank)
     for factor in rest:
@@ -27,33 +56,5 @@ def divisor(weight: Any, mask: Any, reduction: str) -> tf.Tensor | None:
     return tf.stop_gradient(tf.reduce_sum(product))
 
 
-def collecting(divisors: list[tf.Tensor]) -> Callable[..., Any]:
-    """Returns a hook that only notes the divisors, in order."""
-
-    def hook(loss: Any, values: Any, weight: Any, mask: Any, reduction: str) -> Any:
-        if (found := divisor(weight, mask, reduction)) is not None:
-            divisors.append(found)
-        return loss
-
-    return hook
-
-
-def weighing(
-    replicas: int, fraction: Any, summed: Callable[[tf.Tensor], tf.Tensor]
-) -> Callable[..., Any]:
-    """Returns the correcting hook. `summed` gives a divisor's sum over the replicas."""
-
-    def hook(loss: Any, values: Any, weight: Any, mask: Any, reduction: str) -> Any:
-        was_scalar = tf.convert_to_tensor(values).shape.rank == 0 and weight is mask is None
-        if was_scalar or reduction not in (*_MEANS, "sum"):
-            return loss
-        rows = tf.cast(fraction, loss.dtype)
-        if reduction == "sum":
-            return tf.math.divide_no_nan(loss, rows)
-        loss *= replicas  # Keras has divided by this, as if the shards were equal.
-        if (mine := divisor(weight, mask, reduction)) is None:
-            return loss
-        share = tf.cast(tf.math.divide_no_nan(mine, summed(mine)), loss.dtype)
-        return loss * tf.math.divide_no_nan(share, rows)
-
-    return hook
+def _is_reshaped(tensor: tf.Tensor) -> bool:
+    return bool(tf.is_symbolic_tensor(tensor) and tensor.op.type == "Reshape")

@@ -1,38 +1,53 @@
 """An entry's metrics over a loop."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
-import numpy as np
+import keras
 import tensorflow as tf
 
+from distdispatch.compat import graphs
 from distdispatch.compat import keras as keras_compat
+from distdispatch.devices.batches import on_host
+from distdispatch.engines.replicated import Replicated
+from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
 from distdispatch.training.step.tasks import unique
 
+Value: TypeAlias = "float | list[Value]"
+
 
 class MetricStore:
-    """Holds the state of Keras metrics for one entry, since entries may share metric objects."""
+    """Holds the state of Keras metrics for one entry, since entries may share metric objects.
 
-    def __init__(self, metrics: Sequence[Any], strategy: tf.distribute.Strategy) -> None:
+    Attributes:
+        stand_ins: Each variable of the metrics, with the one that this entry uses in its place.
+    """
+
+    def __init__(self, metrics: Sequence[keras.Metric], sums: Sums) -> None:
         self._metrics = metrics
-        self._strategy = strategy
-        self._reader: Trace | None = None
+        self._sums, self._replicas = sums, sums.replicas
         self._originals = unique(variable for metric in metrics for variable in metric.variables)
-        with strategy.scope():
+        with graphs.at_top_level(self._replicas.strategy), on_host():
+            zeros = [tf.zeros(original.shape, original.dtype) for original in self._originals]
+        with graphs.at_top_level(self._replicas.strategy), self._replicas.on(0):
             self.variables = [
                 tf.Variable(
-                    tf.zeros(original.shape, original.dtype),
+                    zero,
                     trainable=False,
                     synchronization=tf.VariableSynchronization.ON_READ,
                     aggregation=original.value.aggregation,
                 )
-                for original in self._originals
+                for original, zero in zip(self._originals, zeros, strict=True)
             ]
-        if self.variables:
-            with self.in_use(), strategy.scope():
-                self._reset()
+            self.stand_ins = [
+                (original.value, own)
+                for original, own in zip(self._originals, self.variables, strict=True)
+            ]
+        with graphs.at_top_level():
+            self.forget()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -40,30 +55,60 @@ class MetricStore:
         with keras_compat.stored_in(zip(self._originals, self.variables, strict=True)):
             yield
 
-    def take(self) -> dict[str, Any]:
+    def take(self) -> dict[str, Value]:
         """Returns the results and starts afresh. On a cluster, every worker must call it."""
         if not self.variables:
             return {}
-        self._reader = self._reader or Trace(self._read_and_reset, ())
-        return {name: value.numpy().tolist() for name, value in self._reader().items()}
+        with on_host():
+            results = {name: value.numpy().tolist() for name, value in self._reader().items()}
+        self.forget()
+        return results
 
-    def _read_and_reset(self) -> dict[str, tf.Tensor]:
-        results: dict[str, Any] = {}
-        with self.in_use(), self._strategy.scope():
+    def forget(self) -> None:
+        if self.variables:
+            with on_host():
+                self._resetter()
+
+    @functools.cached_property
+    def _resetter(self) -> Trace:
+        def reset(slot: int) -> None:
+            with self.in_use():
+                for metric in self._metrics:
+                    metric.reset_state()
+
+        resets = Replicated.of(self._replicas, reset, [])
+        return Trace(lambda: resets.on_all([()] * len(self._replicas.ids))[0], ())
+
+    @functools.cached_property
+    def _reader(self) -> Trace:
+        results = Replicated.of(self._replicas, self._results, [])
+
+        def read() -> dict[str, tf.Tensor]:
+            states = []
+            for slot in range(len(self._replicas.ids)):
+                with self._replicas.on(slot):
+                    states.append([self._term(variable, slot) for variable in self.variables])
+            totals = self._sums.total(states)[0]
+            with self._replicas.on(0):
+                for variable, total in zip(self.variables, totals, strict=True):
+                    self._replicas.component(variable, 0).assign(total)
+                return dict(results.on(0))
+
+        return Trace(read, ())
+
+    def _term(self, variable: tf.Variable, slot: int) -> tf.Tensor:
+        """Returns what a replica's copy adds to the variable's value over all replicas."""
+        value = tf.identity(self._replicas.component(variable, slot))
+        if variable.aggregation == tf.VariableAggregation.SUM:
+            return value
+        if variable.aggregation == tf.VariableAggregation.MEAN:
+            return value / self._replicas.count
+        return tf.zeros_like(value) if self._replicas.ids[slot] else value
+
+    def _results(self, slot: int) -> dict[str, tf.Tensor]:
+        results: dict[str, tf.Tensor] = {}
+        with self.in_use():
             for metric in self._metrics:
                 result = metric.result()
                 results.update(result if isinstance(result, Mapping) else {metric.name: result})
-            results = {name: tf.identity(value) for name, value in results.items()}
-            self._reset()
-        return results
-
-    def _reset(self) -> None:
-        for metric in self._metrics:
-            metric.reset_state()
-
-
-def mean_scalars(names: Sequence[str], outputs: Sequence[np.ndarray]) -> dict[str, float]:
-    """Averages step outputs, each `[rows, *scalars]`, over their examples."""
-    table = np.array(outputs, np.float64)[:, : 1 + len(names)]
-    means = table[:, 0] @ table[:, 1:] / max(table[:, 0].sum(), 1)
-    return dict(zip(names, means.tolist(), strict=True))
+            return {name: tf.identity(value) for name, value in results.items()}

@@ -1,35 +1,54 @@
-"""Many small tensors as one vector, so that a step needs one all-reduce."""
+"""Many small tensors as a few vectors, so that a step needs few all-reduces."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-# Copying a larger tensor into the vector costs more than reducing it by itself.
+# Copying a larger tensor into a vector costs more than reducing it by itself.
 _LARGEST_PACKED = 32_768
+# A vector and its parts are held at once, so none may be a large share of a large model.
+_SMALL_VECTOR, _MOST_SHARE = 2 * _LARGEST_PACKED, 1 / 16
 
 
 class Packing:
-    """A way to pack lists of tensors that have the shapes and dtypes of `examples`."""
+    """A way to pack lists of tensors that have the shapes and dtypes of `examples`.
 
-    def __init__(self, examples: Sequence[tf.Tensor]) -> None:
+    Args:
+        owners: For each example, a value that all the tensors in one vector have in common.
+
+    Attributes:
+        groups: For each packed tensor, the places of the examples in it.
+    """
+
+    def __init__(self, examples: Sequence[tf.Tensor], owners: Sequence[Hashable] = ()) -> None:
         self._shapes = [example.shape for example in examples]
-        groups: dict[object, list[int]] = {}
-        for index, example in enumerate(examples):
-            small = example.shape.num_elements() <= _LARGEST_PACKED
-            groups.setdefault(example.dtype.name if small else index, []).append(index)
-        self._groups = list(groups.values())
+        sizes = [shape.num_elements() for shape in self._shapes]
+        limit = max(_SMALL_VECTOR, sum(sizes) * _MOST_SHARE)
+        self.groups: list[list[int]] = []
+        filling: dict[Hashable, list[int]] = {}
+        filled: dict[Hashable, int] = {}
+        for index, (example, size) in enumerate(zip(examples, sizes, strict=True)):
+            kind = example.dtype, owners[index] if owners else None
+            if size > _LARGEST_PACKED:
+                self.groups.append([index])
+                continue
+            if kind not in filling or filled[kind] + size > limit:
+                filling[kind], filled[kind] = [], 0
+                self.groups.append(filling[kind])
+            filling[kind].append(index)
+            filled[kind] += size
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [
             tf.concat([_reshaped(tensors[i], [-1]) for i in group], 0)
             if len(group) > 1
             else tensors[group[0]]
-            for group in self._groups
+            for group in self.groups
         ]
 
     def unpack(self, packed: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         tensors = {}
-        for group, vector in zip(self._groups, packed, strict=True):
+        for group, vector in zip(self.groups, packed, strict=True):
             sizes = [self._shapes[index].num_elements() for index in group]
             parts = tf.split(vector, sizes) if len(group) > 1 else [vector]
             for index, part in zip(group, parts, strict=True):

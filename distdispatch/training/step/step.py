@@ -1,134 +1,96 @@
-"""The training step of one entry: contribute on each replica, sum once, update each device."""
+"""The step of one entry: gradients on each replica, their sum, and the update on each device."""
 
 import contextlib
-import logging
-import math
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import keras
+import numpy as np
 import tensorflow as tf
 
-from distdispatch.compat import tensorflow as tf_compat
-from distdispatch.devices import batches, randomness, scopes
-from distdispatch.devices.batches import LocalBatches
-from distdispatch.devices.replicas import Replicas, Shards, replicas_met
-from distdispatch.engines.tracing import (
-    Trace,
-    Traces,
-    blame_entry,
-    compiled,
-    specs_of,
-    tracing_lock,
-    xla_error,
-)
-from distdispatch.training.step.dry_run import Survey, survey
-from distdispatch.training.step.gradients import Contribution
-from distdispatch.training.step.metrics import MetricStore, mean_scalars
-from distdispatch.training.step.optimizers import apply_on_device
-from distdispatch.training.step.tasks import Task
-
-_logger = logging.getLogger("distdispatch")
-# On a CPU, XLA hands an update's parts to other threads, which costs more than a small one takes.
-_FEWEST_COMPILED = 65_536
+from distdispatch.compat import graphs
+from distdispatch.devices.batches import Specs
+from distdispatch.engines.replicated import Recording
+from distdispatch.engines.tracing import Trace, blame_entry, tracing_lock, xla_error
+from distdispatch.text import listing
+from distdispatch.training.step import dry_run, outcome, shards
+from distdispatch.training.step.caveats import caveats
+from distdispatch.training.step.gradients import Layout, ShardPass
+from distdispatch.training.step.metrics import MetricStore
+from distdispatch.training.step.setting import Setting
+from distdispatch.training.step.shards import Shards
+from distdispatch.training.step.stages import Stages
+from distdispatch.training.step.tasks import Task, identities
 
 
 class Step:
-    """Trains or evaluates an entry on a batch, and returns `[rows, *scalars, *signals]`."""
+    """An entry's training or evaluation step, traced once for each kind of shard.
 
-    def __init__(
-        self,
-        task: Task,
-        replicas: Replicas,
-        seeds: keras.random.SeedGenerator,
-        *,
-        training: bool,
-        jit_compile: bool,
-        is_saved: bool = False,
-    ) -> None:
-        self.task = task
-        self.is_saved = is_saved
-        self.jit_compile = jit_compile and not task.runs_own_step(training)
-        self.traces = Traces(self.build)
-        self.survey: Survey | None = None
-        self._surveyed: Any = None
-        self._replicas = replicas
-        self._seeds = seeds
-        self._training = training
+    Attributes:
+        scalars: The names of the values that it reports, once it has been traced.
+    """
+
+    def __init__(self, task: Task, setting: Setting, *, training: bool) -> None:
+        self.task, self.setting, self.training = task, setting, training
+        self.scalars: list[str] = []
         self._metrics: MetricStore | None = None
-        self._fixed_trace: Trace | None = None
+        self._replicas = setting.sums.replicas
+        self._uses_strategy = False
+        self._traced: list[tuple[Specs, Stages]] = []
 
-    def for_signature(self, signature: tuple[Any, ...]) -> Trace:
-        """Returns the trace for a source that states its shapes."""
-        if self._fixed_trace is None:
-            self._fixed_trace = Trace(self.build, signature)
-        return self._fixed_trace
+    def build(self, shards: Shards, *, is_sharded: bool, in_switch: bool = False) -> tf.Tensor:
+        """Adds the step to the graph being traced, and returns its outcome.
 
-    def prepare(self, signature: Any, *, may_build: bool = False) -> Survey:
-        """Builds the entry's metrics for batches of this signature, and its layers if it may."""
-        signature = signature[0] if isinstance(signature, LocalBatches) else signature
-        signature = batches.with_any_rows(signature)
-        if self.survey and signature == self._surveyed:
-            return self.survey
-        known = len(self.task.variables)
-        with tracing_lock, tf_compat.outside_any_graph():
-            found = survey(self.task, signature, self._training, self._replicas, self._seeds)
-            if self._metrics is None:
-                self._metrics = MetricStore(self.task.metrics, self._replicas.strategy)
-        if len(self.task.variables) != known and not may_build:
-            raise ValueError(
-                f"Entry {self.task.name!r} made new variables in its first step, too late for "
-                "optimizers and checkpoints. Call the model once before making the Trainer."
-            )
-        if self.survey and self.survey.scalars != found.scalars:
-            raise ValueError(
-                f"Entry {self.task.name!r} reports {found.scalars} for one kind of batch and "
-                f"{self.survey.scalars} for another. Report the same names for all."
-            )
-        if found.draws_unsaved and self.is_saved and not self.survey:
-            _logger.warning(
-                "Entry %r draws from tf.random, whose state cannot be saved, so a resume will draw "
-                "other numbers. Use keras.random, or tf.random.stateless_*.",
-                self.task.name,
-            )
-        self.survey, self._surveyed = found, None if may_build else signature
-        return found
+        `in_switch` means that it is often skipped.
+        """
+        stages = self.stages(shards.specs)
+        summed = stages.sum(stages.contribute(shards, is_sharded))
+        norms = []
+        for slot, mine in enumerate(summed):
+            with self._replicas.on(slot):
+                norms.append(stages.apply(slot, [mine], in_switch))
+        with self._replicas.on(0):
+            return outcome.pack(shards.rows, summed[0].gradients.scalars, norms[0])
 
-    def build(
-        self, batch: Any, signals: tf.Tensor | None = None, *, in_switch: bool = False
-    ) -> tf.Tensor:
-        """Adds the step to the graph being traced. `in_switch` means that it is often skipped."""
-        replicas = self._replicas
-        self.prepare(specs_of(batch))
-        randomness.reseed_graph(self.task.name, replicas.ids[0])
-        shards = replicas.adopt(batch) if isinstance(batch, LocalBatches) else replicas.split(batch)
-        work = self._contribution(shards, signals)
+    def stages(self, specs: Specs) -> Stages:
+        """Returns the stages for shards of these specs, which it traces the first time."""
+        for known, stages in self._traced:
+            if known == specs:
+                return stages
+        with tracing_lock, graphs.at_top_level():
+            stages = self._trace(specs)
+        self._traced.append((specs, stages))
+        self._uses_strategy |= stages.uses_strategy
+        return stages
+
+    def run(self, trace: Trace, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """Runs a trace that `build` went into."""
+        if not self._uses_strategy:
+            return trace.run_flat(inputs)
+        with self._replicas.one_thread_at_a_time():
+            return trace.run_flat(inputs)
+
+    def summarise(self, outcomes: Sequence[np.ndarray]) -> outcome.Summary:
+        """Returns the metrics of the steps that gave `outcomes`, and starts afresh."""
+        assert self._metrics is not None
+        return outcome.summarise(self.scalars, outcomes, self._metrics.take())
+
+    def forget_metrics(self) -> None:
+        """Clears what an interrupted loop has left."""
+        if self._metrics is not None:
+            self._metrics.forget()
+
+    def build_variables(self, specs: Specs) -> None:
+        with tracing_lock:
+            dry_run.build_variables(self._code(specs), specs)
+
+    @contextlib.contextmanager
+    def announced(self) -> Iterator[None]:
+        """Says that this entry is being traced."""
+        self.setting.on_trace(self.task.name)
         try:
-            with work.metrics.in_use():
-                packed, sparse = zip(*replicas.run(work.on_replica), strict=True)
-        except RuntimeError as error:
-            if self.jit_compile and replicas_met(error):
-                reason = "replicas meet in it, as with BatchNormalization(synchronized=True)."
-                raise xla_error(self.task.name, reason) from error
-            raise
-        summed, rows = replicas.all_sum(packed), self._gathered(sparse)
-        reports = []
-        for slot, device in enumerate(replicas.devices if self._training else replicas.devices[:1]):
-            with tf.device(device):
-                reports.append(self._update(work, [summed[slot]], rows, slot, in_switch))
-        return reports[0]
-
-    def contribute(self, batch: Any, slot: int) -> tuple[Contribution, Any]:
-        """The first half of `build` on one replica. Returns also what it sends to the others."""
-        randomness.reseed_graph(self.task.name, self._replicas.ids[slot])
-        work = self._contribution(self._replicas.split(batch), None)
-        with work.metrics.in_use():
-            return work, work.on_replica(slot)
-
-    def update(self, work: Contribution, received: list[Any], slot: int) -> tf.Tensor:
-        """The second half on one device, from what every replica has sent."""
-        packed, sparse = zip(*received, strict=True)
-        return self._update(work, packed, self._gathered(sparse), slot, in_switch=False)
+            yield
+        finally:
+            self.setting.on_trace(None)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -140,68 +102,98 @@ class Step:
             raise
 
     def blame(self, error: Exception) -> None:
-        blame_entry(error, self.task.name, self.jit_compile)
+        name = self.task.name
+        stateful = [layer.name for layer in self.task.layers if getattr(layer, "stateful", False)]
+        is_about_shapes = isinstance(error, (ValueError, tf.errors.InvalidArgumentError))
+        if stateful and is_about_shapes and self._replicas.count > 1:
+            raise ValueError(
+                f"Entry {name!r} has the stateful layer(s) {listing(stateful)}, whose state has a "
+                "row for each example of the whole batch and cannot be split over devices. Train "
+                "it on one device, or pass the state in with the batch as initial_state."
+            ) from error
+        blame_entry(error, name, self.setting.jit_compile)
 
-    def take_metrics(self, outputs: list[Any]) -> dict[str, Any]:
-        """Returns the metrics of the steps that gave `outputs`, and starts afresh."""
-        assert self.survey is not None and self._metrics is not None
-        return {**mean_scalars(self.survey.scalars, outputs), **self._metrics.take()}
-
-    def forget_metrics(self) -> None:
-        """Clears what an interrupted loop has left."""
-        if self._metrics is not None:
-            self._metrics.take()
-
-    def _contribution(self, shards: Shards, signals: tf.Tensor | None) -> Contribution:
-        assert self.survey is not None and self._metrics is not None
-        return Contribution(
-            self.task,
-            self.survey,
-            self._metrics,
-            self._seeds,
-            self._replicas,
-            shards,
-            self._training,
-            self.jit_compile,
-            signals,
+    def _code(self, specs: Specs) -> ShardPass:
+        may_be_empty = shards.may_be_empty(specs, self._replicas)
+        setting = self.setting
+        return ShardPass(
+            self.task, self._replicas, setting.seeds, self.training, may_be_empty, setting.packs
         )
 
-    def _gathered(self, sparse: Sequence[Any]) -> list[Any]:
-        """Joins the replicas' (values, indices) of each sparse gradient."""
-        return [
-            tuple(self._replicas.gather(part) for part in zip(*copies, strict=True))
-            for copies in zip(*sparse, strict=True)
-        ]
+    def _trace(self, specs: Specs) -> Stages:
+        task, code, for_xla = self.task, self._code(specs), self._uses_xla()
+        known, trackers = len(task.variables), self._trackers()
 
-    def _update(
-        self, work: Contribution, terms: Sequence[Any], rows: list[Any], slot: int, in_switch: bool
-    ) -> Any:
-        """Applies the sum of `terms`, each a list of packed tensors. XLA fuses the two."""
-        trained = work.dense + work.sparse
-        is_small = sum(math.prod(variable.shape) for variable in trained) < _FEWEST_COMPILED
-        # In an ordinary switch even a small update is compiled, to be one op to skip.
-        if not self.jit_compile or (is_small and scopes.are_on_cpu(trained) and not in_switch):
-            return self._apply(work, terms, rows, slot)
+        def record() -> Recording[Layout]:
+            with code.being_traced():
+                return Recording(self._replicas, code, [specs, dry_run.FRACTION], for_xla=for_xla)
 
-        def apply() -> Any:
-            # Keras's ops cannot take a tensor of the enclosing graph.
-            own_terms, own_rows = tf.nest.map_structure(tf.identity, (terms, rows))
-            return self._apply(work, own_terms, own_rows, slot)
+        recording = record()
+        if recording.facts.measurement.mixes_batches:
+            code = dataclasses.replace(code, joins=False)
+            recording = record()
+        elif trackers != self._trackers():  # It made them too late to reset them.
+            recording = record()
+        self._check(recording, known)
+        self.scalars = recording.facts.scalars
+        self._metrics = self._metrics or MetricStore(task.metrics, self.setting.sums)
+        findings = dry_run.examine(recording, code)
+        if self.training:
+            self.setting.updates.found(task, [*recording.facts.dense, *recording.facts.sparse])
+            if not self._traced:
+                self._warn(recording, code, findings)
+        stages = Stages(self.setting, code, recording, findings, self._metrics)
+        if for_xla and not stages.is_compiled:
+            self._warn_uncompiled("it has both a loop and a loss on the whole batch")
+        return stages
 
-        return compiled(apply)
+    def _trackers(self) -> object:
+        is_own = self.task.runs_own_step(self.training)
+        return identities(self.task.holders[0].metrics) if is_own else None
 
-    def _apply(self, work: Contribution, terms: Sequence[Any], rows: list[Any], slot: int) -> Any:
-        summed = [tf.add_n(list(column)) for column in zip(*terms, strict=True)]
-        report, gradients, changes = work.unpack(summed)
-        for variable, change in changes:
-            self._replicas.component(scopes.storage(variable), slot).assign_add(change)
-        gradients += [
-            tf.IndexedSlices(values, indices, tf.constant(list(variable.shape), indices.dtype))
-            for variable, (values, indices) in zip(work.sparse, rows, strict=True)
-        ]
-        if gradients:
-            by_variable = dict(zip(map(id, work.dense + work.sparse), gradients, strict=True))
-            variables = [v for v in self.task.trainable if id(v) in by_variable]
-            gradients = [by_variable[id(variable)] for variable in variables]
-            apply_on_device(self.task.optimizer, gradients, variables, self._replicas, slot)
-        return report
+    def _uses_xla(self) -> bool:
+        if not self.setting.jit_compile:
+            return False
+        if self.task.runs_own_step(self.training):
+            self._warn_uncompiled("it runs an own train_step or test_step")
+            return False
+        if names := [layer.name for layer in self.task.layers if not layer.supports_jit]:
+            self._warn_uncompiled(f"XLA does not support its layer {names[0]!r}")
+            return False
+        return True
+
+    def _check(self, recording: Recording[Layout], variables: int) -> None:
+        name, found = self.task.name, recording.facts.scalars
+        if len(self.task.variables) != variables:
+            raise ValueError(
+                f"Entry {name!r} made new variables in its first step, too late for "
+                "optimizers and checkpoints. Call the model once before making the Trainer."
+            )
+        if self.scalars and self.scalars != found:
+            raise ValueError(
+                f"Entry {name!r} reports {found} for one kind of batch and {self.scalars} for "
+                "another. Report the same names for all."
+            )
+        meetings = recording.meetings
+        is_synchronized = any(getattr(layer, "synchronized", False) for layer in self.task.layers)
+        has_merged = meetings.has_merged and self._replicas.is_distributed
+        if recording.for_xla and (has_merged or (is_synchronized and meetings.has_reduced)):
+            reason = "replicas meet in it, as with BatchNormalization(synchronized=True)."
+            raise xla_error(name, reason)
+
+    def _warn(
+        self, recording: Recording[Layout], code: ShardPass, findings: dry_run.Findings
+    ) -> None:
+        name, count = self.task.name, self._replicas.count
+        if findings.draws_unsaved and self.setting.is_saved:
+            self.setting.warn_once(
+                f"Entry {name!r} draws from tf.random, whose state cannot be saved, so a resume "
+                "will draw other numbers. Use keras.random, or tf.random.stateless_*."
+            )
+        for caveat in caveats(recording, code, findings) if count > 1 else ():
+            self.setting.warn_once(
+                f"Entry {name!r} may train differently on {count} devices than on one: {caveat}"
+            )
+
+    def _warn_uncompiled(self, reason: str) -> None:
+        self.setting.warn_once(f"Entry {self.task.name!r} is not compiled with XLA: {reason}.")

@@ -40,7 +40,7 @@ KINDS = {
 
 
 def switches_by_call(trainer):
-    functions = trainer._stepper._loop._trace.concrete.graph.as_graph_def().library.function
+    functions = trainer._stepper._loop._loop[0].concrete.graph.as_graph_def().library.function
     cases = [node for f in functions for node in f.node_def if node.op.endswith("Case")]
     return any(not case.attr["_lower_using_switch_merge"].b for case in cases)
 
