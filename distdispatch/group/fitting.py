@@ -47,7 +47,8 @@ class Fitter:
             for key in ("callbacks", "steps_per_epoch", "verbose", "validation_steps")
         )
         can_fuse = is_arrays(source) and not is_watched and own_steps == 1 and not model.run_eagerly
-        steps = _FUSED_STEPS if can_fuse else own_steps
+        # On a GPU, Keras's loop in the graph reads its conditions back from the device each step.
+        steps = _FUSED_STEPS if can_fuse and self._member.device.startswith("CPU") else own_steps
         # Several steps in one call would see the open shapes, and not each batch's own.
         if isinstance(held_out := options.get("validation_data"), keras.utils.PyDataset):
             options["validation_data"], steps = OpenShapes(held_out), 1

@@ -121,9 +121,11 @@ class Member:
             stored = {name for name, tensor in file.tensors.items() if not tensor.is_optimizer}
         # Keras would pass over layers that the model lacks.
         layers = {name.rpartition("vars/")[0].rstrip("/") for name in stored}
-        if extra := layers - set(layers_compat.saved_layout(self.model)[0]):
-            raise ValueError(f"{path} holds layers that the model lacks, such as {min(extra)!r}.")
         with self.tracing, tf.device(self.device):
+            if extra := layers - set(layers_compat.saved_layout(self.model)[0]):
+                raise ValueError(
+                    f"{path} holds layers that the model lacks, such as {min(extra)!r}."
+                )
             self.model.load_weights(path)
 
     def refresh(self) -> bool:
