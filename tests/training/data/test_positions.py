@@ -89,7 +89,10 @@ def test_a_released_position_goes_on_with_the_same_batches(name, caplog):
     stream = opened(make(), released_place(name))
     assert take(stream, 4) == expected[7:11]
     place = stream.save()
-    assert take(opened(make(), place), 9) == expected[11:20]
+    stream = opened(make(), place)
+    assert take(stream, 9) == expected[11:20]
+    if name == "evaluated":  # No count gives its order, so it keeps to records.
+        assert stream.save()[0]["record"]["read"] == 20
     assert not caplog.text
     if name in QUICK[:3]:
         assert place[1] is None
@@ -129,6 +132,34 @@ def test_a_resume_runs_no_map_for_the_batches_that_it_skips():
     # Element 0 fails, and batch 3e12 + 1 lies a trillion passes on, just after it.
     stream = opened(make(), ({**state, "taken": 3 * 10**12 + 1}, None))
     assert take(stream, 1) == [[pytest.approx([1 / 2, 1 / 3])]]
+
+
+@pytest.mark.parametrize("kind", ["one shuffle read twice", "a map with state", "a late one"])
+def test_passes_that_differ_in_other_ways_are_read_again(kind):
+    def make():
+        if kind != "one shuffle read twice":
+            calls = tf.Variable(0, dtype=tf.int64)
+            rows = numbers(4).repeat() if kind == "a late one" else numbers(4)
+            return rows.map(lambda n: n + calls.assign_add(10)).batch(2)
+        once = shuffled(4)
+        return Dataset.zip(once, once).batch(2)
+
+    expected = take(opened(make()), 9)
+    state, _ = opened(make()).save()
+    assert take(opened(make(), ({**state, "taken": 5}, None)), 4) == expected[5:]
+
+
+def test_a_source_that_ends_does_so_after_a_resume_too():
+    stream = opened(PLAIN["twice"](), place_after(4, PLAIN["twice"]()), repeats=False)
+    assert list(map(as_lists, iter(stream.next, None))) == RELEASED["twice"]["batches"][4:6]
+
+
+def test_a_resumed_run_saves_records_that_spare_the_next_resume_its_reading(early_records):
+    stream = opened(PLAIN["filtered"](), place_after(1, PLAIN["filtered"]()))
+    take(stream, 4)
+    place = stream.save()
+    resumed = opened(PLAIN["filtered"](), place)
+    assert place[1] and resumed.save()[0] == place[0]
 
 
 def test_a_record_made_after_reading_ahead_serves_the_next_checkpoint(early_records):
@@ -200,6 +231,16 @@ def test_streams_of_one_dataset_have_orders_of_their_own_and_resume_in_any_proce
     assert not first.shuffles()
     for again in (dataset, shuffled().batch(11).prefetch(2)):
         assert take(opened(again, second.save()), 2) == orders[3:5]
+
+
+def test_a_resumed_cache_is_filled_in_the_first_runs_order_by_whoever_reads_it():
+    peeked = PLAIN["cached order"]()
+    next(iter(peeked))
+    stream = opened(peeked)
+    expected = take(stream, 3)
+    resumed = opened(dataset := PLAIN["cached order"](), stream.save())
+    one_pass(dataset)
+    assert take(resumed, 3) == expected
 
 
 def test_a_split_that_a_cache_keeps_stays_apart():

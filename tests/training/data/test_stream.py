@@ -14,6 +14,7 @@ import distdispatch as dd
 from distdispatch.training.data.dataset_stream import DatasetStream
 from distdispatch.training.data.python_stream import PythonStream
 from distdispatch.training.data.stream import Cancelled, ShardedStream
+from tests.processes import python
 
 ROWS = np.arange(3).reshape(3, 1)
 SPEC = tf.TensorSpec([1], tf.int64)
@@ -111,6 +112,42 @@ def test_flat_batches_and_filled_shards_can_be_put_back():
     assert parts == [[0], [1], [2], []] and sharded.next() is None
 
 
+def test_a_resumed_shard_counts_its_steps_and_takes_a_batch_back():
+    sharded, resumed = (ShardedStream(stream_of(list(ROWS)), 2) for _ in range(2))
+    sharded.next()
+    resumed.restore(*sharded.save())
+    resumed.put_back(resumed.next())
+    assert resumed.taken == 1 and [int(part[0]) for part in resumed.next()] == [2, 0]
+
+
+def test_a_py_dataset_is_told_of_the_epochs_before_a_resume():
+    class Shifting(Indexed):
+        shift = 0
+
+        def __getitem__(self, index):
+            return ROWS[index] + self.shift
+
+        def on_epoch_end(self):
+            self.shift += 10
+
+    stream, resumed = stream_of(Shifting()), stream_of(Shifting())
+    for _ in range(7):
+        stream.next()
+    resumed.restore(*stream.save())
+    assert [int(resumed.next()[0]) for _ in range(3)] == [21, 22, 30]
+
+
+def test_a_feeder_that_has_changed_is_skipped_forward(caplog):
+    def fed(rows, batch_size):
+        return stream_of(dd.Feeder(dd.slices(np.arange(rows), epochs=1), batch_size=batch_size))
+
+    stream, resumed = fed(4, 2), fed(9, 3)
+    for _ in range(4):
+        stream.next()
+    resumed.restore(*stream.save())
+    assert resumed.next().numpy().tolist() == [3, 4, 5] and "has changed" in caplog.text
+
+
 def test_lengths():
     lengths = {kind: stream_of(make()).length for kind, make in SOURCES.items()}
     assert lengths == {**dict.fromkeys(SOURCES, 3), "generated": None}
@@ -130,3 +167,34 @@ def test_the_reading_thread_ends_with_its_stream():
     gc.collect()
     thread.join(10)
     assert not thread.is_alive()
+
+
+BLOCKED = """
+import os, sys, threading, time
+import numpy as np, tensorflow as tf
+import distdispatch as dd
+from distdispatch.training.data.stream import Cancelled
+from tests.training.data.test_stream import SPEC, stream_of
+
+def rows():
+    yield np.array([1])
+    time.sleep(999)
+
+os.mkfifo(sys.argv[1])
+generated = tf.data.Dataset.from_generator(rows, output_signature=SPEC)
+piped = tf.data.Dataset.from_tensors(b"").concatenate(tf.data.TextLineDataset(sys.argv[1])).batch(1)
+for source in [rows(), dd.Feeder(rows()), generated, generated.prefetch(1), piped]:
+    stream = stream_of(source)
+    stream.next()
+    deadline = time.monotonic() + 0.2
+    try:
+        stream.next(lambda: time.monotonic() > deadline)
+    except Cancelled:
+        print(stream.save()[0]["taken"], end="")
+sys.exit(3)
+"""
+
+
+@pytest.mark.slow
+def test_a_program_exits_while_its_sources_are_blocked(tmp_path):
+    assert python("-c", BLOCKED, tmp_path / "pipe", status=3, timeout=40).stdout == "11111"
