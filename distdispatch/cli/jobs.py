@@ -1,7 +1,6 @@
 """Runs a Job through the Trainer or the Dispatcher. Importing this loads TensorFlow."""
 
 import itertools
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,7 @@ from distdispatch.calling.dispatcher import Dispatcher
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.summary import Outcome
 from distdispatch.devices.cluster.messages import Exchange
-from distdispatch.devices.cluster.strategy import cluster_strategy, replica_names
-from distdispatch.devices.local import mirrored_strategy
+from distdispatch.devices.cluster.strategy import replica_names
 from distdispatch.devices.replicas import Replicas
 from distdispatch.job import Job
 from distdispatch.policies import Policy
@@ -25,20 +23,6 @@ from distdispatch.training.reporting.progress import show_progress
 from distdispatch.training.trainer import Trainer
 
 _TRAINING_STEPS = 1000
-
-
-def make_strategy(devices: Any, values: flags.FlagValues) -> tf.distribute.Strategy:
-    if values.slurm or os.environ.get("TF_CONFIG", "").strip():
-        if devices not in (None, 1):
-            raise UsageError(
-                "--devices does not apply on a cluster: a worker uses every GPU that "
-                "CUDA_VISIBLE_DEVICES shows it, or else its CPU."
-            )
-        return cluster_strategy(timeout=values.cluster_timeout, slurm=values.slurm)
-    try:
-        return mirrored_strategy(devices, fallback=values.fallback)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
 
 
 def is_chief(strategy: tf.distribute.Strategy) -> bool:

@@ -49,6 +49,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("recipe", "digits", "RECIPE, for flagfiles.", flag_values=values)
     count("steps", None, "Run until this step. Default: the recipe's.", least=0)
     startup.define_devices(values)
+    startup.define_determinism(values)
     choice("engine", ENGINES, "How the picked entry is run.")
     switch("jit_compile", "Compile the entries with XLA.")
     flags.DEFINE_string("run_dir", None, "Save here, and resume from here.", flag_values=values)
@@ -69,14 +70,14 @@ def define_flags(values: flags.FlagValues) -> None:
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     yielding = _set_aside(values, (*job_flags.NAMES, "mixture"))
     rest = parsing.parse_known(values, arguments)
-    if named := _take_recipe(rest):
+    if named := take_recipe(rest):
         values["recipe"].value = named
     recipe = recipe_lookup.find(values.recipe)
     if recipe.is_built_in:
         rest = _parse_unclaimed(values, yielding, rest, claimed=())
         recipe, rest = recipe.given(recipe_flags.parse(values.recipe, values, rest)), []
     policy_flags.check_name(values)
-    devices = startup.parse_devices(values.devices)
+    startup.parse_devices(values.devices)  # A wrong value fails before TensorFlow loads.
     if local_cluster.worker_index() is not None:
         local_cluster.exit_with_parent()
     elif values.local_workers:
@@ -87,11 +88,12 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
 
     from distdispatch.cli import jobs
 
-    strategy = jobs.make_strategy(devices, values)
+    strategy = startup.make_strategy(values)
     with (
+        startup.on_first_device(strategy),
         redirects.stdout_to_stderr()
         if values.json or not jobs.is_chief(strategy)
-        else contextlib.nullcontext()
+        else contextlib.nullcontext(),
     ):
         # Datasets and initialisers take their seeds from this when they are made.
         keras.utils.set_random_seed(values.seed % 2**32)
@@ -100,7 +102,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         own = [name for name in flags.FLAGS if name not in known]
         if not recipe.is_built_in:
             rest = _parse_unclaimed(values, yielding, rest, claimed=own)
-        own_flags = _parse_own_flags(values, own, rest)
+        own_flags = parse_own_flags(values, own, rest)
         with strategy.scope():
             job = function()
         if not isinstance(job, Job):
@@ -145,7 +147,7 @@ def _parse_unclaimed(
     return rest
 
 
-def _take_recipe(rest: list[str]) -> str | None:
+def take_recipe(rest: list[str]) -> str | None:
     """Removes the recipe's name from among the recipe's own flags and their values."""
     for index, argument in enumerate(rest):
         may_be_value = index > 0 and rest[index - 1].startswith("-") and "=" not in rest[index - 1]
@@ -154,7 +156,7 @@ def _take_recipe(rest: list[str]) -> str | None:
     return None
 
 
-def _parse_own_flags(values: flags.FlagValues, names: list[str], rest: list[str]) -> str:
+def parse_own_flags(values: flags.FlagValues, names: list[str], rest: list[str]) -> str:
     """Sets the absl flags that the recipe defined, and returns them as lines of a flagfile."""
     own = flags.FlagValues()
     for name in names:
