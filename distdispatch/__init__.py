@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from distdispatch import layers, policies, testing
+    from distdispatch import fusing, layers, policies, testing
     from distdispatch.calling.dispatcher import Dispatcher, Result
     from distdispatch.devices.cluster.strategy import cluster_strategy
     from distdispatch.devices.local import mirrored_strategy
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from distdispatch.training.reporting.report import Report
     from distdispatch.training.step.per_row import per_row
     from distdispatch.training.trainer import Trainer
-    from distdispatch.weights.conflicts import FuseReport
     from distdispatch.weights.formats.detect import open_weights
     from distdispatch.weights.loading.load import load_into
     from distdispatch.weights.merging.merge import merge
+    from distdispatch.weights.report import FuseReport
     from distdispatch.weights.source import Source
 
 __version__ = "0.1.0"
@@ -49,6 +49,7 @@ __all__ = [
     "Trainer",
     "Validation",
     "cluster_strategy",
+    "fusing",
     "layers",
     "load_into",
     "merge",
@@ -63,12 +64,12 @@ __all__ = [
     "whole_batch",
 ]
 
-_SUBMODULES = ("layers", "policies", "testing")
+_SUBMODULES = ("fusing", "layers", "policies", "testing")
 _HOMES = {
     "Callback": "training.hooks.callbacks",
     "Dispatcher": "calling.dispatcher",
     "Feeder": "feeding",
-    "FuseReport": "weights.conflicts",
+    "FuseReport": "weights.report",
     "Job": "job",
     "ModelGroup": "group.model_group",
     "Objective": "training.objective",

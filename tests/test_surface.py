@@ -26,7 +26,7 @@ def arguments(name, function):
 
 
 def surface():
-    for module in (dd, dd.policies, dd.layers, dd.testing):
+    for module in (dd, dd.policies, dd.layers, dd.fusing, dd.testing):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.ismodule(value):

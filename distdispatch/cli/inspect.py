@@ -43,7 +43,8 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         )
         return
     rows = [(t.name, t.shape, t.dtype, _remark(t)) for t in tensors]
-    print_table(["name", "shape", "dtype", "layer name" * any(row[3] for row in rows)], rows, [])
+    last = "layer name" if any(remark for *_, remark in rows) else ""
+    print_table(["name", "shape", "dtype", last], rows, [])
     print(f"{file.format}: {len(tensors):,} tensors, {count:,} values, {size:,} bytes")
 
 

@@ -1,6 +1,7 @@
 """How Keras nests layers and stores their weights."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 
@@ -30,8 +31,21 @@ def attributes(layer: keras.Layer) -> dict[str, object]:
     return {name: value for name, value in vars(layer).items() if not name.startswith(_TRACKING)}
 
 
-def saved_layout(model: keras.Layer) -> tuple[dict[str, str | None], dict[int, str]]:
-    """Returns what `save_weights` would store: layers' names by key, and keys by variable id."""
+@contextlib.contextmanager
+def without_lora(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    """Makes layers hand over their kernel variables when saved, and not sums with adapters."""
+    adapted = [layer for layer in layers if getattr(layer, "lora_enabled", False)]
+    try:
+        for layer in adapted:
+            layer.lora_enabled = False
+        yield
+    finally:
+        for layer in adapted:
+            layer.lora_enabled = True
+
+
+def saved_layout(model: keras.Layer) -> tuple[dict[str, str | None], dict[str, int]]:
+    """Returns what `save_weights` would store: layers' names and variables' ids, by key."""
     from keras.src.saving import saving_lib
 
     names: dict[str, str | None] = {}
@@ -51,7 +65,7 @@ def saved_layout(model: keras.Layer) -> tuple[dict[str, str | None], dict[int, s
 
     saving_lib._save_state(model, Store(), None, "", set())
     return names, {
-        id(variable): f"{key}/vars/{position}".lstrip("/")
+        f"{key}/vars/{position}".lstrip("/"): id(variable)
         for key, group in groups.items()
         for position, variable in group.items()
     }

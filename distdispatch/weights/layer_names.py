@@ -1,7 +1,7 @@
 """Keras's conventions for naming layers, and for storing them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from distdispatch.weights.tensors import Link
 
@@ -12,6 +12,11 @@ _BUILT_IN = re.compile(
     r"|(separable_|depthwise_)?conv[123]d(_transpose)?|((batch|layer|group|rms|spectral)_)?normalization"
     r"|(forward_|backward_)?(lstm|gru|simple_rnn|rnn|conv_lstm[123]?d?)(_cell)?|stacked_rnn_cells"
     r"|(multi_head_|grouped_query_|additive_)?attention|time_distributed"
+)
+# What Keras 1 and early Keras 2 called them.
+_FORMER = re.compile(
+    r"(separable|atrous|de)?convolution[123]d|batchnormalization|simplernn|timedistributed|prelu"
+    r"|conv_?lst_?m2d|sync_batch_normalization|(forward_|backward_)?cu_dnn(lstm|gru)"
 )
 
 
@@ -41,6 +46,14 @@ def is_identity(link: Link, custom: set[str]) -> bool:
         return link.pinned
     stem, kind = split_number(link.name)[0], kind_of(link, custom)
     return not (stem == kind or (kind in MODEL_KINDS and stem in MODEL_KINDS))
+
+
+def looks_automatic(name: str, classes: Iterable[str]) -> bool:
+    """Whether any version of Keras could have made up a name, for its own classes or these."""
+    stem = re.sub(r"(_\d+)+$", "", name)
+    squashed = {kind.replace("_", "").lower() for kind in classes}
+    is_built_in = _BUILT_IN.fullmatch(stem) or _FORMER.fullmatch(stem)
+    return bool(is_built_in) or stem.replace("_", "") in squashed
 
 
 def stored_chain(key: str, names: Mapping[str, str | None]) -> tuple[Link, ...]:

@@ -5,13 +5,13 @@ import dataclasses
 import fnmatch
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from distdispatch.text import suggestion
 from distdispatch.weights import renaming
 from distdispatch.weights.formats.detect import open_weights
 from distdispatch.weights.source import Source, Transform, patterns
-from distdispatch.weights.tensors import Tensor, Value, plain_name
+from distdispatch.weights.tensors import Pending, Reader, Tensor, Value, plain_name
 from distdispatch.weights.transforming import Transformer
 
 
@@ -21,6 +21,7 @@ class Selection:
     Attributes:
         tensors: Every tensor under its new name. Those left out still show the model's structure.
         chosen: The tensors to take, each with its name in the file.
+        new_names: What the renames put at the start of names, behind the prefix.
         spelled_out: Tensors to which a rename gave a whole name or their own layer's. Such a name
             is trusted even if it looks automatic.
     """
@@ -31,7 +32,8 @@ class Selection:
         self.tensors: list[Tensor] = []
         self.chosen: dict[Tensor, str] = {}
         self.spelled_out: set[Tensor] = set()
-        self._readers: dict[Tensor, Callable[[], Value]] = {}
+        self.new_names: set[str] = set()
+        self._readers: dict[Tensor, Reader] = {}
         with contextlib.ExitStack() as stack:
             self.file = stack.enter_context(open_weights(source.path))
             self._choose()
@@ -48,10 +50,10 @@ class Selection:
     def read(self, tensor: Tensor) -> Value:
         return self._readers[tensor]()
 
-    def reader(self, tensor: Tensor) -> Callable[[], Value]:
+    def reader(self, tensor: Tensor) -> Reader:
         return self._readers[tensor]
 
-    def replace(self, changes: Mapping[Tensor, tuple[Tensor, Callable[[], Value]] | None]) -> None:
+    def replace(self, changes: Mapping[Tensor, Pending | None]) -> None:
         """Puts other tensors, with their readers, in the place of chosen ones. None drops one."""
         kept = {tensor: tensor for tensor in self.tensors}
         for old, change in changes.items():
@@ -89,6 +91,7 @@ class Selection:
             self._readers[new] = functools.partial(self.file.read, stored_name)
             if rule is not None:
                 unused.pop(rule.old, None)
+                self.new_names.add(self.source.prefix + rule.new)
             if is_spelled_out:
                 self.spelled_out.add(new)
         for old in unused:

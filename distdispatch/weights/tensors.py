@@ -105,8 +105,9 @@ class Tensor:
         return "/".join(self.place.parts) if self.place else None
 
 
+Reader: TypeAlias = Callable[[], Value]
 # What a writer takes: a tensor's metadata, and a function that reads its value.
-Pending = tuple[Tensor, Callable[[], Value]]
+Pending: TypeAlias = tuple[Tensor, Reader]
 
 
 def plain_name(name: str) -> str:

@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import Callable
 
 import numpy as np
 
 from distdispatch.weights import tensors
 from distdispatch.weights.source import Transform
-from distdispatch.weights.tensors import Pending, Tensor, Value
+from distdispatch.weights.tensors import Pending, Reader, Tensor
 
 
 class Transformer:
@@ -20,7 +19,7 @@ class Transformer:
         self._transform, self._label = transform, label
         self._results = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def apply(self, tensor: Tensor, read: Callable[[], Value]) -> Pending:
+    def apply(self, tensor: Tensor, read: Reader) -> Pending:
         stored = tensors.as_array(read())
         result = self._call(tensor.name, stored.copy())
         is_text = result.dtype.kind in "OSU"

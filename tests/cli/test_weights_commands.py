@@ -53,3 +53,47 @@ def test_a_damaged_file_gets_one_line(cli, tmp_path):
     (tmp_path / "a.npz").write_bytes((tmp_path / "a.npz").read_bytes()[:100])
     message = cli("inspect", "a.npz", status=1).err
     assert "a.npz" in message and message.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("task_arithmetic --base=base.npz --scale=2 --weight=2:-1", -7),
+        ("task_arithmetic --base=base.npz --weight=0.5", 4),
+        ("task_arithmetic --base=old.npz --rename=0:old=w2", 7),
+        ("ties --base=base.npz --density=1", 4),
+        ("dare --base=base.npz --density=1 --seed=3 --elect", 7),
+        ("slerp --t=0.25", 3),
+    ],
+)
+def test_merge_takes_methods(cli, flags, expected):
+    np.savez("base.npz", w2=np.ones((3, 1), "f"))
+    np.savez("old.npz", old=np.ones((3, 1), "f"))
+    shown = cli("merge", "a.npz", "b.npz", "--output=d.npz", *f"--on_conflict={flags}".split()).out
+    assert np.load("d.npz")["w2"].ravel().tolist() == [expected] * 3
+    assert ["w2", f"({flags.split()[0]})"] in [line.split() for line in shown.splitlines()]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--on_conflict=ties --base=a.npz", "needs --density"),
+        ("--on_conflict=dare --density=0.5", "needs --base"),
+        ("--on_conflict=ties --base=a.npz --density=2", "density must be"),
+        ("--on_conflict=task_arithmetic --base=c.npz", "no weights at"),
+        ("--on_conflict=slerp --t=0.5 --scale=1", "takes no --scale"),
+        ("--base=a.npz", "takes no --base"),
+        ("--on_conflict=mean --weight=-1", "weight must be"),
+        ("--layout=2:pytorch", "Did you mean 'torch'"),
+        ("--rename=0:a=b", "from 1 to 2"),
+    ],
+)
+def test_wrong_settings_are_wrong_usage(cli, flags, message, tmp_path):
+    assert message in cli("merge", "a.npz", "b.npz", "--output=d.npz", *flags.split(), status=2).err
+    assert not (tmp_path / "d.npz").exists()
+
+
+def test_the_torch_layout_turns_dots_into_slashes(cli):
+    np.savez("t.npz", **{"enc.fc.weight": 1.0, "head.weight": 2.0})
+    cli("merge", "t.npz", "a.npz", "--output=d.npz", "--layout=1:torch", "--include=1:enc/*")
+    assert list(np.load("d.npz")) == ["enc/fc/weight", "w1", "w2"]

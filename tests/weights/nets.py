@@ -1,8 +1,13 @@
 """Models and files for the tests of fusing."""
 
+import ast
+import re
+
 import keras
 import numpy as np
 import tensorflow as tf
+
+import distdispatch as dd
 
 KERAS_FORMATS = ["weights.h5", "keras", "h5", "ckpt", "npz"]
 
@@ -49,3 +54,16 @@ def npz(path, **arrays):
 def same(one, other):
     pairs = zip(one.get_weights(), other.get_weights(), strict=True)
     return all(np.array_equal(*pair) for pair in pairs)
+
+
+def run_of(model, folder):
+    """A run directory with the weights of a model of three inputs and any outputs, unchanged."""
+    model.compile(keras.optimizers.SGD(0.0), lambda y, found: keras.ops.mean(found, -1))
+    rows = np.ones((2, 3), "f")
+    dd.Trainer({"a": model}, [(rows, rows)], directory=folder).train(1)
+    return folder
+
+
+def suggested_rename(error):
+    """The rename in an error's message, as pasting it would give it."""
+    return ast.literal_eval(re.search(r"rename=(\{.*?\})", str(error))[1])

@@ -27,6 +27,8 @@ class WeightFile(Mapping[str, np.ndarray]):
         self.files = [path]
         self.model_name: str | None = None
         self.tensors: dict[str, Tensor] = {}
+        self.lora_scales: dict[str, float] = {}  # By tensor, where the file records them.
+        self.is_from_torch = False  # The file itself says so.
         self._open = contextlib.ExitStack()
 
     @abc.abstractmethod
@@ -41,7 +43,7 @@ class WeightFile(Mapping[str, np.ndarray]):
         names = (
             name for name, tensor in self.tensors.items() if not (tensor.place or tensor.route)
         )
-        return any(map(_TORCH_NAME.search, names))
+        return self.is_from_torch or any(map(_TORCH_NAME.search, names))
 
     def close(self) -> None:
         self._open.close()

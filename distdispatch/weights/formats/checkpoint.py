@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tensorflow as tf
@@ -21,6 +22,7 @@ from distdispatch.weights.formats.paths import checkpoint_files
 from distdispatch.weights.tensors import Pending, Place, Tensor, Value
 
 _NOTES = "_DISTDISPATCH_LAYERS"
+_ONLY_SHARD = ".data-00000-of-00001"
 _SHARD_BYTES = 24 << 20
 _SHARDS_BETWEEN_TRIMS = 3  # Fresh pages are slow, so some memory is kept for reuse.
 
@@ -91,7 +93,7 @@ def write(folder: Path, final: Path, pending: Sequence[Pending], graph: bytes | 
     }
     extras = {object_graph.KEY: graph, _NOTES: json.dumps(notes) if notes else None}
     scratch = folder.absolute()
-    with _eagerly_on_cpu():
+    with _eagerly_on_cpu(), ThreadPoolExecutor(1) as flusher:
         parts: list[str] = []
         for batch in _batches(pending):
             values = {tensor.name: _savable(read()) for tensor, read in batch}
@@ -99,8 +101,11 @@ def write(folder: Path, final: Path, pending: Sequence[Pending], graph: bytes | 
                 values |= {key: value for key, value in extras.items() if value is not None}
             parts.append(_save(f"{scratch}/part{len(parts)}", values))
             del values
+            # A head start for the disk, while the next shard is made. Publishing flushes again.
+            flusher.submit(atomic.sync, Path(parts[-1] + _ONLY_SHARD))
             if len(parts) % _SHARDS_BETWEEN_TRIMS == 0:
                 _return_freed_memory()
+        flusher.shutdown()
         if Path(f"{final}.data-00000-of-{len(parts):05d}").exists():
             # Replacing shards under the old index would break it, so step through a checkpoint
             # with the same tensors in one more shard.
@@ -154,7 +159,7 @@ def _save(prefix: str, values: Mapping[str, object]) -> str:
 
 
 def _linked_copy(prefix: str) -> str:
-    for suffix in (".index", ".data-00000-of-00001"):
+    for suffix in (".index", _ONLY_SHARD):
         try:
             os.link(prefix + suffix, f"{prefix}-copy{suffix}")
         except OSError:

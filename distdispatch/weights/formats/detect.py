@@ -4,8 +4,7 @@ import os
 import zipfile
 from pathlib import Path
 
-from distdispatch.run_format import MARKER
-from distdispatch.weights.formats import paths
+from distdispatch.weights.formats import paths, pickles
 from distdispatch.weights.formats.base import UnreadableError, WeightFile, blaming
 
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a checkpoint's index, or all of version 1.
@@ -14,9 +13,20 @@ _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a checkpoint's index, o
 def open_weights(path: str | os.PathLike[str]) -> WeightFile:
     """Returns a lazy mapping from names to arrays: every tensor, optimizer state too.
 
+    >>> np.savez("small.npz", kernel=np.ones((3, 2)))
+    >>> with dd.open_weights("small.npz") as weights:
+    ...     print(list(weights), weights["kernel"].shape)
+    ['kernel'] (3, 2)
+
     Args:
         path: A TensorFlow checkpoint (its prefix, one of its files or its folder), a SavedModel,
-            `.weights.h5`, `.keras`, a Keras 2 `.h5`, `.npz`, `.safetensors` or a run directory.
+            `.weights.h5`, `.keras`, a Keras 2 `.h5`, `.npz`, `.safetensors` (one file, or shards
+            by their index or folder) or a run directory.
+
+    Raises:
+        FileNotFoundError: Nothing is at `path`.
+        ValueError: The file is damaged, is a pickle, or leads outside itself or its folder.
+        ImportError: The file needs the `safetensors` extra.
     """
     resolved = paths.resolve(Path(path).expanduser())
     with blaming(resolved):
@@ -29,15 +39,15 @@ def open_weights(path: str | os.PathLike[str]) -> WeightFile:
 def is_checkpoint(resolved: Path) -> bool:
     """Whether it takes TensorFlow to read what `paths.resolve` returned."""
     files = paths.checkpoint_files(resolved)
-    return bool(files) and _ends(files[-1])[1] == _TABLE_MAGIC
+    return bool(files) and paths.ends_of(files[-1])[1] == _TABLE_MAGIC
 
 
 # Each format is imported when it is met: TensorFlow alone takes seconds.
 def _open(path: Path) -> WeightFile:
     files = paths.checkpoint_files(path)
     if not files:
-        return _run(path) if (path / MARKER).exists() else _keras_3(path)
-    start, end = [_ends(file) for file in files][-1]
+        return _run(path) if paths.is_run(path) else _keras_3(path)
+    start, end = [paths.ends_of(file) for file in files][-1]
     if files != [path] and files[-1].suffix != ".index":
         raise UnreadableError(path, f"its index, {path.name}.index, is missing")
     if end == _TABLE_MAGIC:
@@ -46,10 +56,15 @@ def _open(path: Path) -> WeightFile:
         return CheckpointFile(path)
     if start.startswith(b"\x89HDF"):
         return _hdf5(path)
-    if start.startswith(b"PK"):
+    pickles.refuse(path, start)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _zip(path)
     if path.name.lower().endswith(".weights.json"):
         return _keras_3(path)
+    if path.name.lower().endswith(paths.INDEX):
+        from distdispatch.weights.formats.shards import ShardedFile
+
+        return ShardedFile(path)
     if start[8:9] == b"{":
         from distdispatch.weights.formats.safetensors import SafetensorsFile
 
@@ -57,18 +72,6 @@ def _open(path: Path) -> WeightFile:
     raise UnreadableError(
         files[-1], "it is cut short, or in no format of TensorFlow, Keras, NumPy or safetensors"
     )
-
-
-def _ends(file: Path) -> tuple[bytes, bytes]:
-    with file.open("rb") as stream:
-        start = stream.read(64)
-        stream.seek(max(0, stream.seek(0, os.SEEK_END) - 8))
-        end = stream.read()
-    if not start and ".data-" not in file.suffix:
-        raise UnreadableError(file, "it is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise UnreadableError(file, "it is a Git LFS pointer. Fetch the file with `git lfs pull`")
-    return start, end
 
 
 def _hdf5(path: Path) -> WeightFile:
@@ -84,8 +87,6 @@ def _zip(path: Path) -> WeightFile:
         members = archive.namelist()
     if any(map(keras3.is_weights_member, members)):
         return keras3.Keras3File(path, is_zipped=True)
-    if any(member.endswith("data.pkl") for member in members):
-        raise UnreadableError(path, "it is a PyTorch pickle. Convert it to safetensors")
     return _run(path) if "manifest.json" in members else npz.NpzFile(path)
 
 

@@ -19,9 +19,9 @@ class Hdf5File(WeightFile):
         self._keys: dict[str, tuple[h5py.File, str]] = {}
 
     def _root(self, file: Path | IO[bytes]) -> h5py.File:
-        # Locking fails on some network file systems, and a reader needs none.
-        options = {"locking": False} if isinstance(file, Path) else {}
-        return self._open.enter_context(h5py.File(file, "r", **options))
+        # Given a path, HDF5 locks the file, or else refuses others who open it with a lock.
+        stream = self._open.enter_context(file.open("rb")) if isinstance(file, Path) else file
+        return self._open.enter_context(h5py.File(stream, "r"))
 
     def _walk(self, root: h5py.File) -> Iterator[tuple[str, h5py.Group | h5py.Dataset]]:
         """Yields each group and dataset with its name, parents first."""

@@ -70,9 +70,8 @@ class Keras3File(Hdf5File):
         if self.path.is_dir():
             config = self.path / "config.json"
             self.files = [self.path / WEIGHTS, config]
-            return json.loads(config.read_bytes()) if config.exists() else {}, [
-                self._root(self.path / WEIGHTS)
-            ]
+            settings = json.loads(config.read_bytes()) if config.exists() else {}
+            return settings, [self._root(self.path / WEIGHTS)]
         if self.path.suffix.lower() == ".json":
             listed = json.loads(self.path.read_bytes())["weight_map"].values()
             names = {n for entry in listed for n in ([entry] if isinstance(entry, str) else entry)}
@@ -92,7 +91,8 @@ class Keras3File(Hdf5File):
 
     def _unzipped(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         if member.compress_type == zipfile.ZIP_STORED:
-            return self._open.enter_context(_StoredMember(self.path, member))
+            # Buffered, because one raw read stops at 2 GB.
+            return self._open.enter_context(io.BufferedReader(_StoredMember(self.path, member)))
         copy = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with archive.open(member) as stream:
             shutil.copyfileobj(stream, copy)
@@ -107,9 +107,10 @@ class _StoredMember(io.FileIO):
         super().seek(member.header_offset + 26)
         self._start = member.header_offset + 30 + sum(struct.unpack("<HH", self.read(4)))
         self._size = member.file_size
+        super().seek(self._start)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origin = [0, self.tell(), self._size][whence]
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.tell(), io.SEEK_END: self._size}[whence]
         return super().seek(self._start + origin + offset) - self._start
 
     def tell(self) -> int:

@@ -6,10 +6,19 @@ from typing import TypeAlias
 
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-_Node: TypeAlias = TrackableObjectGraph.TrackableObject
+_Attribute: TypeAlias = TrackableObjectGraph.TrackableObject.SerializedTensor
+_Slot: TypeAlias = TrackableObjectGraph.TrackableObject.SlotVariableReference
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
+# A layer in a SavedModel lists all that it holds, and those edges say nothing of what is where.
+_KERAS_2_LISTS = (
+    "variables",
+    "trainable_variables",
+    "non_trainable_variables",
+    "keras_api",
+    "signatures",
+)
 
 
 def escaped(edge: str) -> str:
@@ -21,7 +30,7 @@ def _unescaped(part: str) -> str:
 
 
 class ObjectGraph:
-    """Attributes: `routes` leads to each node, around optimizers where there is such a way."""
+    """Attributes: `routes` leads to each node, around optimizers and lists where it can."""
 
     def __init__(self, serialized: bytes) -> None:
         self.nodes = TrackableObjectGraph.FromString(serialized).nodes
@@ -32,7 +41,8 @@ class ObjectGraph:
             for index, node in enumerate(self.nodes)
             for attribute in node.attributes
         }
-        optimizers = self._follow([0], around_optimizers=True)
+        optimizers = self._follow([0], around_optimizers=True, around_lists=True)
+        optimizers += self._follow(list(self.routes), around_optimizers=True)
         outside = set(self.routes)
         self._follow(optimizers, around_optimizers=False)
         for index, route in self.routes.items():
@@ -41,7 +51,9 @@ class ObjectGraph:
         for node in self.nodes:
             self.optimizer_state.update(slot.slot_variable_node_id for slot in node.slot_variables)
 
-    def _follow(self, starts: Iterable[int], around_optimizers: bool) -> list[int]:
+    def _follow(
+        self, starts: Iterable[int], around_optimizers: bool, around_lists: bool = False
+    ) -> list[int]:
         """Extends `routes` breadth first, and returns the optimizers that it stopped at."""
         waiting, optimizers = collections.deque(starts), []
         while waiting:
@@ -50,8 +62,9 @@ class ObjectGraph:
             if around_optimizers and (node.slot_variables or _is_optimizer(edges)):
                 optimizers.append(index)
                 continue
+            skipped = _KERAS_2_LISTS if around_lists and "keras_api" in edges else ()
             for child in node.children:
-                if child.node_id not in self.routes:
+                if child.node_id not in self.routes and child.local_name not in skipped:
                     route = f"{self.routes[index]}/{escaped(child.local_name)}"
                     self.routes[child.node_id] = route.lstrip("/")
                     waiting.append(child.node_id)
@@ -79,9 +92,7 @@ class Union:
             index = self._edges[index, edge]
         return index
 
-    def add_value(
-        self, index: int, key: str, attributes: Sequence[_Node.SerializedTensor] = ()
-    ) -> None:
+    def add_value(self, index: int, key: str, attributes: Sequence[_Attribute] = ()) -> None:
         """Makes a node restore from `key`, as the source's node did with its `attributes`."""
         node = self._graph.nodes[index]
         if node.attributes:
@@ -117,9 +128,7 @@ class Union:
     def serialized(self) -> bytes:
         return bytes(self._graph.SerializeToString())
 
-    def _add_slot(
-        self, optimizer: int, slot: _Node.SlotVariableReference, nodes: dict[int, int]
-    ) -> None:
+    def _add_slot(self, optimizer: int, slot: _Slot, nodes: dict[int, int]) -> None:
         if (optimizer, marker := f"\0{nodes[slot.slot_variable_node_id]}") not in self._edges:
             self._edges[optimizer, marker] = optimizer
             self._graph.nodes[optimizer].slot_variables.add(

@@ -2,14 +2,17 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from google.protobuf import text_encoding
 
 from distdispatch import run_format
 from distdispatch.text import listing, nearest_path
-from distdispatch.weights.formats.base import UnreadableError
+from distdispatch.weights.formats import pickles
+from distdispatch.weights.formats.base import UnreadableError, blaming
 
+INDEX = ".index.json"
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)(_\d{5})?\.weights\.h5", re.IGNORECASE)
 _EXTENSIONS = (".h5", ".hdf5", ".keras", ".npz", ".safetensors", ".weights.json")
@@ -46,14 +49,30 @@ def resolve(path: Path) -> Path:
     return path
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / run_format.MARKER).exists() or bool(run_format.list_checkpoints(folder))
+
+
+def ends_of(file: Path) -> tuple[bytes, bytes]:
+    """Returns a file's first and last bytes, unless it is only a stand-in for the real one."""
+    with file.open("rb") as stream:
+        start = stream.read(64)
+        stream.seek(max(0, stream.seek(0, os.SEEK_END) - 8))
+        end = stream.read()
+    if not start and ".data-" not in file.suffix:
+        raise UnreadableError(file, "it is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise UnreadableError(file, "it is a Git LFS pointer. Fetch the file with `git lfs pull`")
+    return start, end
+
+
 def _is_prefix(path: Path) -> bool:
     return Path(f"{path}.index").is_file()
 
 
 def _inside(folder: Path) -> Path:
-    if (folder / run_format.MARKER).exists() or (
-        (folder / "model.weights.h5").exists() and (folder / "config.json").exists()
-    ):
+    is_keras_model = (folder / "model.weights.h5").exists() and (folder / "config.json").exists()
+    if is_keras_model or is_run(folder):
         return folder
     if _is_prefix(folder / "variables" / "variables"):
         return folder / "variables" / "variables"
@@ -61,17 +80,28 @@ def _inside(folder: Path) -> Path:
         latest = _latest(state)
         if latest and checkpoint_files(folder / latest):
             return folder / latest
-    names = sorted(os.listdir(folder))
-    found = {
+    names = [name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+    found = _of_hugging_face(folder, names) or {
         resolve(folder / name)
         for name in names
-        if (name.lower().endswith((".index", *_EXTENSIONS)) and not name.startswith("."))
+        if name.lower().endswith((".index", *_EXTENSIONS))
         or re.search(r"(?<!\.data)-00000-of-00001$", name)
     }
     if len(found) == 1:
         return found.pop()
+    for file in () if found else (folder / name for name in names):
+        if file.suffix.lower() in pickles.SUFFIXES and file.is_file():
+            with blaming(file):
+                pickles.refuse(file, ends_of(file)[0])
     held = listing(sorted(path.name for path in found))
     raise UnreadableError(folder, f"it holds {held}; name one" if found else "it holds no weights")
+
+
+def _of_hugging_face(folder: Path, names: Sequence[str]) -> set[Path]:
+    """A model's folder holds the same weights in several formats, or in shards with an index."""
+    if "model.safetensors" in names and "config.json" in names:
+        return {folder / "model.safetensors"}
+    return {folder / name for name in names if name.lower().endswith(f".safetensors{INDEX}")}
 
 
 def _latest(state: Path) -> str | None:

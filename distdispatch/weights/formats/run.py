@@ -27,6 +27,7 @@ class RunFile(WeightFile):
         self.files = [self._checkpoint.path]
         records = self._checkpoint.manifest["variables"]
         places: dict[int, Place] = {}
+        scales: dict[int, float] = {}
         aliases = collections.defaultdict(list)
         for model in self._checkpoint.manifest["models"]:
             counts = collections.Counter(str(weight["layers"]) for weight in model["weights"])
@@ -34,6 +35,8 @@ class RunFile(WeightFile):
                 chain = tuple(Link(name, snake_case(kind)) for name, kind in weight["layers"])
                 variable = records[weight["variable"]]["name"].rpartition("/")[2]
                 place = Place(chain, variable, weight["position"], counts[str(weight["layers"])])
+                if "lora_scale" in weight:
+                    scales[weight["variable"]] = float(weight["lora_scale"])
                 places.setdefault(weight["variable"], place)
                 aliases[weight["variable"]].append("/".join([model["entry"], *place.parts]))
         uses = collections.Counter(record["name"] for record in records)
@@ -51,6 +54,8 @@ class RunFile(WeightFile):
             shape, also = tuple(record["shape"]), tuple(aliases[index])
             self._add(Tensor(name, shape, record["dtype"], is_state, own, aliases=also))
             self._indices[name] = index
+            if index in scales:
+                self.lora_scales[name] = scales[index]
         self._require_room(self.tensors.values(), self._checkpoint.path.stat().st_size)
 
     def _read(self, name: str) -> np.ndarray:

@@ -47,6 +47,7 @@ class SafetensorsFile(WeightFile):
             notes = file.metadata() or {}
             slices = {key: file.get_slice(key) for key in file.offset_keys()}
             header = {key: (part.get_shape(), part.get_dtype()) for key, part in slices.items()}
+        self.is_from_torch = notes.get("format") == "pt"
         for key, (shape, code) in header.items():
             if code not in _DTYPES:
                 raise UnreadableError(path, f"NumPy has no {code}, which {key!r} has")
@@ -75,10 +76,12 @@ def require_writable(tensor: Tensor) -> None:
         )
 
 
-def write(path: Path, pending: Sequence[Pending]) -> None:
+def write(path: Path, pending: Sequence[Pending], is_for_torch: bool = False) -> None:
     # The widest first, so that every tensor is aligned for readers that map the file.
     pending = sorted(pending, key=lambda item: -np.dtype(item[0].dtype).itemsize)
     notes = {_NOTE + tensor.name: tensor.place.to_note() for tensor, _ in pending if tensor.place}
+    if is_for_torch:
+        notes["format"] = "pt"  # Hugging Face's loaders ask for it.
     header: dict[str, object] = {"__metadata__": notes} if notes else {}
     end = 0
     for tensor, _ in pending:

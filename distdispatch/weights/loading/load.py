@@ -3,32 +3,43 @@
 import collections
 import contextlib
 import dataclasses
-import warnings
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from distdispatch.checks import one_of
-from distdispatch.devices import scopes
 from distdispatch.weights import conflicts
-from distdispatch.weights.conflicts import FuseReport, Offer
+from distdispatch.weights.conflicts import Choice, Offer, OnConflict
+from distdispatch.weights.loading import fitting, leftovers
 from distdispatch.weights.loading.pairing import pair_with_target
-from distdispatch.weights.loading.targets import Loadable, Target, Variable
+from distdispatch.weights.loading.pairs import Pairing
+from distdispatch.weights.loading.targets import Loadable, Target
+from distdispatch.weights.methods.base import Method
+from distdispatch.weights.report import FuseReport
 from distdispatch.weights.selection import Selection
-from distdispatch.weights.source import Sources, as_sources
+from distdispatch.weights.source import Sources
 from distdispatch.weights.tensors import Tensor, as_array
 
 ON_MISMATCH = ("error", "skip")
+_PROBLEMS_SHOWN = 8
 
 
 def load_into(
     target: Loadable,
     sources: Sources,
     *,
-    on_conflict: str = "last",
+    on_conflict: OnConflict = "last",
     on_mismatch: str = "error",
 ) -> FuseReport:
     """Checks every value, and only then assigns them. Variables in no source keep theirs.
+
+    >>> encoder = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, name="encoder")])
+    >>> encoder.save_weights("encoder.weights.h5")
+    >>> layers = [keras.layers.Dense(4, name="encoder"), keras.layers.Dense(1, name="head")]
+    >>> model = keras.Sequential([keras.Input((3,)), *layers])
+    >>> dd.load_into(model, "encoder.weights.h5").untouched
+    ['head/kernel', 'head/bias']
 
     Args:
         target: A Keras model or layer, a `tf.Module`, a list of variables or `{name: variable}`.
@@ -36,87 +47,74 @@ def load_into(
         on_conflict: As for `merge`.
         on_mismatch: For a tensor of another shape, or one that a cast would change: "error", or
             "skip" to load the rest.
+
+    Raises:
+        FileNotFoundError: A source does not exist.
+        ValueError: A source cannot be read or matches nothing, a name is ambiguous, a value does
+            not fit, or the target is not built. Nothing has been assigned.
+        TypeError: The target is none of the above.
+        RuntimeError: It was called while a graph was being traced.
     """
-    one_of("on_conflict", on_conflict, conflicts.ON_CONFLICT)
+    checked = conflicts.checked_sources(sources, on_conflict)
     one_of("on_mismatch", on_mismatch, ON_MISMATCH)
     if not tf.executing_eagerly() and tf.compat.v1.get_default_session() is None:
         raise RuntimeError(
             "Call load_into eagerly, or for a TensorFlow 1 graph inside `with session:`."
         )
     model = Target(target)
-    variables = {t.name: (t, v) for t, v in (model.variables | model.optimizer).items()}
-    offers: dict[str, list[Offer]] = collections.defaultdict(list)
-    misfits: dict[Offer, str] = {}
-    unused = []
+    is_blend = isinstance(on_conflict, Method) or (on_conflict == "mean" and len(checked) > 1)
     with contextlib.ExitStack() as stack:
-        for source in as_sources(sources):
-            selection = stack.enter_context(Selection(source))
-            conflicts.require_weights([source])
-            pairing = pair_with_target(selection, model)
-            unused += [tensor.name for tensor in selection.chosen if tensor not in pairing.used]
-            for wanted, offer in pairing.offers.items():
-                offers[wanted.name].append(offer)
-                if reason := pairing.misfits.get(wanted) or _shape_misfit(offer.tensor, wanted):
-                    misfits[offer] = reason
+        selections = [stack.enter_context(Selection(source)) for source in checked]
+        pairings = {s: pair_with_target(s, model, fold=is_blend) for s in selections}
+        offers, misfits = _gathered(list(pairings.values()))
         # When skipping, a source that fits is better than a later one that does not.
-        kept = {
-            n: [o for o in some if on_mismatch == "error" or o not in misfits]
-            for n, some in offers.items()
-        }
-        used, report = conflicts.settle({n: some for n, some in kept.items() if some}, on_conflict)
-        values, problems = {}, {}
-        for name, some in used.items():
-            reason = next((misfits[offer] for offer in some if offer in misfits), None)
-            if reason is None:
-                values[name], reason = _cast(
-                    as_array(conflicts.value_of(some)), variables[name][0].dtype
-                )
-            if reason is not None:
-                problems[name] = f"{name!r} from {some[-1].selection.label}: {reason}"
+        left_out = misfits if on_mismatch == "skip" else {}
+        kept = {v.name: [o for o in some if o not in left_out] for v, some in offers.items()}
+        kept = {name: some for name, some in kept.items() if some}
+        choices, report = conflicts.settle(kept, on_conflict, selections)
+        chosen = {variable: choices[variable.name] for variable in offers if variable.name in kept}
+        values, problems = _read(chosen, misfits)
     if problems and on_mismatch == "error":
-        lines = "; ".join(list(problems.values())[:8]) + (
-            f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        )
+        shown, more = problems[:_PROBLEMS_SHOWN], len(problems) - _PROBLEMS_SHOWN
+        lines = "; ".join([*shown, f"and {more} more"] if more > 0 else shown)
         raise ValueError(f'Nothing was loaded. {lines}. Exclude them, or use on_mismatch="skip".')
-    loaded = [name for name in used if name not in problems]
-    for name in loaded:
-        _assign(variables[name][1], values.pop(name))
-    model.finish({id(variables[name][1]) for name in loaded})
-    return dataclasses.replace(
+    reset = leftovers.adapters_to_reset(pairings, values, model)
+    report = dataclasses.replace(
         report,
-        origin={name: report.origin[name] for name in loaded},
-        untouched=[tensor.name for tensor in model.variables if tensor.name not in offers],
-        unused=[name for name in dict.fromkeys(unused) if name != "save_counter"],
-        skipped=[name for name in offers if name not in used or name in problems],
+        origin={variable.name: report.origin[variable.name] for variable in values},
+        untouched=[v.name for v in model.variables if v not in offers and v not in reset],
+        unused=leftovers.unused(pairings),
+        skipped=[variable.name for variable in offers if variable not in values],
     )
+    leftovers.warn(pairings, {*offers, *reset}, model)
+    # With its second factor at zero an adapter adds nothing, and can still be trained.
+    values |= {b: np.zeros(b.shape, b.dtype) for _, b in model.adapters.values() if b in reset}
+    model.assign(values)
+    return report
 
 
-def _shape_misfit(tensor: Tensor, wanted: Tensor) -> str | None:
-    if tf.TensorShape(wanted.shape).is_compatible_with(tensor.shape):
-        return None
-    return f"its shape is {tensor.shape}, and the variable's is {wanted.shape}"
+def _gathered(pairings: Sequence[Pairing]) -> tuple[dict[Tensor, list[Offer]], dict[Offer, str]]:
+    """Returns the offers for each variable, and why some of them do not fit."""
+    offers, misfits = collections.defaultdict(list), {}
+    for pairing in pairings:
+        for variable, offer in pairing.offers.items():
+            offers[variable].append(offer)
+            if reason := pairing.misfits.get(variable) or fitting.misfit(offer.tensor, variable):
+                misfits[offer] = reason
+    return dict(offers), misfits
 
 
-def _cast(array: np.ndarray, dtype: str) -> tuple[np.ndarray, str | None]:
-    """Casts where no value changes. `assign` would cut 0.9 down to 0 without a word."""
-    if (array.dtype.kind in "OSU") != (dtype == "string"):
-        return array, f"{array.dtype.name} cannot be cast to {dtype}"
-    if dtype == "string" or array.dtype == dtype:
-        return array.astype(object) if dtype == "string" else array, None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cast = array.astype(dtype)
-        back = cast.astype(array.dtype)
-        is_exact = ((back == array) | ((back != back) & (array != array))) & (
-            (cast < 0) == (array < 0)
-        )
-    return (
-        cast,
-        None if is_exact.all() else f"a cast from {array.dtype.name} to {dtype} would lose values",
-    )
-
-
-def _assign(variable: Variable, value: np.ndarray) -> None:
-    done = scopes.storage(variable).assign(value)
-    if not tf.executing_eagerly():
-        tf.compat.v1.get_default_session().run(done)
+def _read(
+    choices: Mapping[Tensor, Choice], misfits: Mapping[Offer, str]
+) -> tuple[dict[Tensor, np.ndarray], list[str]]:
+    """Returns the values that fit their variables, and a line for each that does not."""
+    values, problems = {}, []
+    for variable, choice in choices.items():
+        reason = next((misfits[offer] for offer in choice.offers if offer in misfits), None)
+        if reason is None:
+            value, reason = fitting.cast(as_array(choice.read()), variable.dtype)
+        if reason is None:
+            values[variable] = value
+        else:
+            problems.append(f"{variable.name!r} from {choice.offers[-1].selection.label}: {reason}")
+    return values, problems

@@ -43,10 +43,14 @@ class Part:
         is_shell = len(self.children) == 1 and not self.variables
         return self.children[0].unwrapped() if is_shell else self
 
-    def tensors(self) -> Iterator[Tensor]:
-        yield from self.variables
+    def parts(self) -> Iterator["Part"]:
+        """Yields this part and each one inside it."""
+        yield self
         for child in self.children:
-            yield from child.tensors()
+            yield from child.parts()
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (variable for part in self.parts() for variable in part.variables)
 
 
 def of_layer(layer: keras.Layer, tensors: Mapping[int, Tensor], held_as: Iterable[str]) -> Part:

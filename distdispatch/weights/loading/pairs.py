@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from distdispatch.weights.conflicts import Offer
+from distdispatch.weights.matching.layers import Gap
 from distdispatch.weights.tensors import Tensor
 
+Pairs: TypeAlias = dict[Tensor, Tensor]  # The target's variable for each tensor of a source.
 
-class Gap(NamedTuple):
-    """A layer that source and target both have, with the variables that only one of them has."""
 
-    layer: str
-    spare: Sequence[Tensor]  # The source's.
-    unfilled: Sequence[Tensor]  # The target's.
+class Proposal(NamedTuple):
+    """How Keras would load a source. Without pairs, it would not."""
+
+    pairs: Pairs
+    gaps: Sequence[Gap] = ()
 
 
 @dataclasses.dataclass
@@ -25,9 +27,11 @@ class Pairing:
         used: The source's tensors that those values are made from.
         misfits: Why an offer cannot be taken, by variable, where its shape does not show it.
         gaps: The layers that were matched only in part.
+        cleared: Kernels whose values include the fine-tune, so that adapters must add nothing.
     """
 
     offers: dict[Tensor, Offer] = dataclasses.field(default_factory=dict)
     used: set[Tensor] = dataclasses.field(default_factory=set)
     misfits: dict[Tensor, str] = dataclasses.field(default_factory=dict)
     gaps: list[Gap] = dataclasses.field(default_factory=list)
+    cleared: set[Tensor] = dataclasses.field(default_factory=set)

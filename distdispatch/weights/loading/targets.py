@@ -1,16 +1,19 @@
 """The variables that `load_into` can assign, described like the tensors of a file."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from distdispatch.compat import layer_places, versions
 from distdispatch.compat import layers as layers_compat
-from distdispatch.weights import layer_names
+from distdispatch.devices import batches, scopes
+from distdispatch.weights import adapters, layer_names
 from distdispatch.weights.formats.object_graph import escaped
 from distdispatch.weights.loading import outline
 from distdispatch.weights.tensors import Link, Place, Tensor, plain_name
@@ -23,7 +26,15 @@ _VARIABLES = (tf.Variable, keras.Variable)
 
 
 class Target:
-    """Attributes: `variables` are the weights; `optimizer` is its state, under Keras's keys."""
+    """What `load_into` assigns to.
+
+    Attributes:
+        variables: The weights.
+        optimizer: The state of a compiled model's optimizer, under Keras's keys.
+        model: The target itself, if it is a Keras model or layer.
+        adapters: The LoRA adapter of each kernel that has one.
+        lora_scales: Alpha over rank for those kernels, where their layers are known.
+    """
 
     def __init__(self, target: Loadable) -> None:
         self.variables: dict[Tensor, Variable] = {}
@@ -34,7 +45,7 @@ class Target:
         self._taken: collections.Counter[str] = collections.Counter()
         versions.refuse_keras_2(target, "The target")
         if isinstance(target, keras.Layer):
-            self._add_layer(target, ())
+            self._add_layer(target)
         elif isinstance(target, Mapping):
             for name, variable in target.items():
                 self._add(plain_name(str(name)), variable)
@@ -51,53 +62,72 @@ class Target:
             raise ValueError(
                 "The target has no variables. Build the model first: call it once on a batch."
             )
+        self._by_id = {id(variable): tensor for tensor, variable in self.variables.items()}
+        self.adapters = adapters.find(self.variables)
+        scales = layer_places.lora_scales(self.model) if self.model is not None else {}
+        self.lora_scales = {self._by_id[key]: scale for key, scale in scales.items()}
+
+    def described(self, variable: Variable) -> Tensor:
+        return self._by_id[id(variable)]
 
     @functools.cached_property
     def outline(self) -> outline.Part:
         if self.model is None:
             return outline.of_names(self.variables)
-        tensors = {id(variable): tensor for tensor, variable in self.variables.items()}
-        return outline.of_layer(self.model, tensors, held_as=())
+        return outline.of_layer(self.model, self._by_id, held_as=())
 
-    def finish(self, assigned: set[int]) -> None:
-        """Lets layers such as Normalization take in the new values, which they keep copies of."""
+    def assign(self, values: dict[Tensor, np.ndarray]) -> None:
+        """Empties `values` as it goes, so that they are not held twice."""
+        variables = self.variables | self.optimizer
+        assigned = {id(variables[tensor]) for tensor in values}
+        while values:
+            tensor, value = values.popitem()
+            stored = scopes.storage(variables[tensor])
+            with batches.on_host():
+                value = tf.convert_to_tensor(value, stored.dtype)
+            done = stored.assign(value)
+            if not tf.executing_eagerly():
+                tf.compat.v1.get_default_session().run(done)
+        # Layers such as Normalization keep copies of their weights.
         for layer in self._layers:
             if hasattr(layer, "finalize_state") and assigned & set(map(id, layer.weights)):
                 layer.finalize_state()
 
-    def _add(self, name: str, variable: Variable, **fields: Any) -> None:
+    def _add(
+        self,
+        name: str,
+        variable: Variable,
+        place: Place | None = None,
+        route: str | None = None,
+        aliases: tuple[str, ...] = (),
+    ) -> None:
         self._taken[name] += 1
         if self._taken[name] > 1:
-            fields["aliases"] = (*fields.get("aliases", ()), name)
-            name = f"{name} ({self._taken[name]})"
-        self.variables[_described(name, variable, **fields)] = variable
+            name, aliases = f"{name} ({self._taken[name]})", (*aliases, name)
+        tensor = _described(name, variable)
+        tensor = dataclasses.replace(tensor, place=place, route=route, aliases=aliases)
+        self.variables[tensor] = variable
 
-    def _add_layer(self, model: keras.Layer, outer: tuple[Link, ...]) -> None:
+    def _add_layer(self, model: keras.Layer) -> None:
         _require_built(model)
         self._layers += [layer for _, layer in layer_places.walk(model)]
         kinds = {layer.name: layer_names.snake_case(type(layer).__name__) for layer in self._layers}
-        names, keys = layers_compat.saved_layout(model)
-        if isinstance(model, keras.Model) and not outer:
-            self.model_name = model.name
-        else:
-            outer = (*outer, Link(model.name, kinds[model.name]))
-        places = list(layer_places.places(model))
-        counts = collections.Counter(chain for _, chain, _ in places)
-        stored = {
-            chain: keys[id(v)].rpartition("vars/")[0].rstrip("/")
-            for v, chain, _ in places
-            if id(v) in keys
-        }
-        for variable, chain, position in places:
-            links = (
-                layer_names.stored_chain(stored[chain], names)
-                if chain in stored
-                else [Link(n) for n, _ in chain]
-            )
-            links = [link._replace(kind=kinds.get(link.label, link.kind)) for link in links]
-            place = Place((*outer, *links), variable.name, position, counts[chain])
-            also = (keys[id(variable)],) if id(variable) in keys else ()
-            self._add("/".join(place.parts), variable, place=place, aliases=also)
+        with layers_compat.without_lora(self._layers):
+            layout = _Layout(*layers_compat.saved_layout(model))
+        outer = [] if isinstance(model, keras.Model) else [Link(model.name, kinds[model.name])]
+        self.model_name = None if outer else model.name
+        layers = collections.defaultdict(list)
+        for variable, chain, _ in layer_places.places(model):
+            layers[tuple(name for name, _ in chain)].append(variable)
+        for names, variables in layers.items():
+            chain_of_links, positions, among = layout.of_layer(names, variables)
+            links = [
+                link._replace(kind=kinds.get(link.label, link.kind)) for link in chain_of_links
+            ]
+            for variable, position in zip(variables, positions, strict=True):
+                place = Place((*outer, *links), variable.name, position, among)
+                keys = tuple(layout.keys[id(variable)])
+                self._add("/".join(place.parts), variable, place=place, aliases=keys)
         optimizer = getattr(model, "optimizer", None)
         if optimizer is not None and optimizer.built:
             for position, variable in enumerate(optimizer.variables):
@@ -120,9 +150,9 @@ class Target:
             if isinstance(found, keras.Layer):
                 known = set(map(id, self.variables.values()))
                 inner = {id(v): f"{route}/{r}" for r, v in _attributes(found, into_layers=True)}
-                for tensor, variable in (
-                    Target(found).variables.items() if found.weights or not found.built else ()
-                ):
+                if found.built and not found.weights:
+                    continue
+                for tensor, variable in Target(found).variables.items():
                     if id(variable) not in known:
                         own = inner.get(id(variable)) or inner.get(id(variable.value))
                         self._add(
@@ -134,6 +164,37 @@ class Target:
                 self._layers += [layer for _, layer in layer_places.walk(found)]
             elif route != "save_counter":
                 self._add(route, found, route=route, aliases=(plain_name(found.name),))
+
+
+class _Layout:
+    """Where Keras 3 would store a model's variables. One that layers share has several keys."""
+
+    def __init__(self, names: Mapping[str, str | None], ids: Mapping[str, int]) -> None:
+        self._names = names
+        self.keys: dict[int, list[str]] = collections.defaultdict(list)
+        self._stored: dict[str, list[int]] = collections.defaultdict(list)
+        for key, variable in ids.items():
+            self.keys[variable].append(key)
+            self._stored[_owner(key)].append(variable)
+
+    def of_layer(
+        self, names: Sequence[str], variables: Sequence[keras.Variable]
+    ) -> tuple[Sequence[Link], list[int | None], int]:
+        """Returns a layer's chain, its variables' positions, and how many it stores.
+
+        A quantized layer stores them in an order of its own, and LoRA adapters are not stored.
+        """
+        owners = [_owner(key) for variable in variables for key in self.keys[id(variable)]]
+        if not owners:
+            return [Link(name) for name in names], list(range(len(variables))), len(variables)
+        owner = next((o for o in owners if [self._names[o]] == list(names[-1:])), owners[0])
+        stored = self._stored[owner]
+        positions = [stored.index(id(v)) if id(v) in stored else None for v in variables]
+        return layer_names.stored_chain(owner, self._names), positions, len(stored)
+
+
+def _owner(key: str) -> str:
+    return key.rpartition("vars/")[0].rstrip("/")
 
 
 def _attributes(
@@ -156,17 +217,16 @@ def _attributes(
                 waiting.append((path, child))
 
 
-def _described(name: str, variable: Variable, **fields: Any) -> Tensor:
+def _described(name: str, variable: Variable) -> Tensor:
     if not isinstance(variable, _VARIABLES):
         raise TypeError(f"The target holds a {type(variable).__name__} where a variable belongs.")
     dtype = getattr(variable.dtype, "name", variable.dtype)
-    return Tensor(name, tuple(variable.shape), dtype, **fields)
+    return Tensor(name, tuple(variable.shape), dtype)
 
 
 def _require_built(model: keras.Layer) -> None:
-    if not model.built and not all(
-        layer.built for _, layer in list(layer_places.walk(model))[1:] or [((), model)]
-    ):
+    inner = [layer for chain, layer in layer_places.walk(model) if chain]
+    if not (model.built or (inner and all(layer.built for layer in inner))):
         raise ValueError(
             f"{model.name!r} is not built, so it has no variables to load into. Build the model "
             "first: call it once on a batch, or give it a keras.Input."

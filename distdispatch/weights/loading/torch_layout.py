@@ -9,10 +9,11 @@ import numpy as np
 
 from distdispatch.weights.conflicts import Offer
 from distdispatch.weights.loading import torch_modules
-from distdispatch.weights.loading.pairs import Gap, Pairing
+from distdispatch.weights.loading.pairs import Pairing
 from distdispatch.weights.loading.targets import Target
 from distdispatch.weights.loading.torch_modules import Home
 from distdispatch.weights.loading.torch_variables import Conversion, conversions
+from distdispatch.weights.matching.layers import Gap
 from distdispatch.weights.selection import Selection
 from distdispatch.weights.tensors import Tensor, as_array, is_inexact
 

@@ -6,27 +6,46 @@ where the whole structure around them agrees. Whatever is left open raises.
 
 import collections
 import dataclasses
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from distdispatch.text import listing
 from distdispatch.weights import layer_names
-from distdispatch.weights.matching import tree
+from distdispatch.weights.matching import hints, tree, variables
 from distdispatch.weights.matching.tree import Layer
+from distdispatch.weights.selection import Selection
+from distdispatch.weights.source import Source
 from distdispatch.weights.tensors import Place, Tensor
-
-_AUTOMATIC_VARIABLE = re.compile(r"variable(_\d+)?", re.IGNORECASE)
-_KERAS_2_VARIABLES = {"depthwise_kernel": "kernel"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """A model's tensors. Only doubt about the `wanted` ones is an error."""
+    """A model's tensors. Only doubt about the `wanted` ones is an error.
+
+    Attributes:
+        options: What a suggested rename has to fit in with.
+        new_names: Paths that the user chose in a rename.
+    """
 
     label: str
     tensors: Sequence[Tensor]
     wanted: Collection[Tensor]
     model_name: str | None = None
+    options: Source | None = None
+    new_names: Collection[str] = ()
+
+    @classmethod
+    def of(cls, source: Selection, tensors: Sequence[Tensor], wanted: Collection[Tensor]) -> "Side":
+        name = source.file.model_name
+        return cls(source.label, tensors, wanted, name, source.source, source.new_names)
+
+
+class Gap(NamedTuple):
+    """A layer that source and target both have, with the variables that only one of them has."""
+
+    layer: str
+    spare: Sequence[Tensor]  # The source's.
+    unfilled: Sequence[Tensor]  # The target's.
 
 
 class Matching:
@@ -45,27 +64,48 @@ class Matching:
         self.by_structure: set[Tensor] = set()
         self.misfits: dict[Tensor, str] = {}
         self._source, self._target, self._exact_paths = source, target, exact_paths
-        places = [
-            {t: t.place or _guessed_place(t) for t in side.tensors} for side in (source, target)
-        ]
-        kinds = {
-            link.kind for side in places for p in side.values() for link in p.chain if link.kind
-        }
-        ours = tree.build(places[0], source.model_name, kinds)
-        theirs = tree.build(places[1], target.model_name, kinds)
+        their_places = {t: t.place or _guessed_place(t) for t in target.tensors}
+        our_places = _places(source, their_places.values())
+        ours, theirs = tree.build_both(
+            [(our_places, source.model_name), (their_places, target.model_name)]
+        )
         self._structures = tree.Structures(ours, theirs, exact_paths)
         self._by_name = collections.defaultdict(list)
         for layer in theirs.descendants():
             self._by_name[layer.name].append(layer)
         self._owners: dict[Layer, Layer] = {}
+        self._unclear: dict[Layer, Layer] = {}
         self._waiting: collections.deque[Layer] = collections.deque()
         self._roots = _roots(ours, theirs)
         self._pair(*self._roots, by_structure=False)
-        self._refuse_doubt(self._search_waiting(), theirs)
+        alone = self._search_waiting()
+        self._refuse_doubt(alone, theirs)
+        self._refuse_unclear()
+
+    def gaps(self) -> Iterator[Gap]:
+        """Yields the layers that were matched while some of their variables were not."""
+        taken = set(self.pairs.values())
+        for theirs, ours in self._owners.items():
+            if not _is_wanted(ours, self._source):
+                continue
+            inside = list(ours.tensors()), list(theirs.tensors())
+            is_root = theirs is self._roots[1]
+            # A model may well be loaded in part, but not from a match that gave it nothing.
+            if is_root or (theirs.is_model and not taken.isdisjoint(inside[1])):
+                inside = list(ours.variables), list(theirs.variables)
+            spare = [t for t in inside[0] if t in self._source.wanted and t not in self.pairs]
+            unfilled = [variable for variable in inside[1] if variable not in taken]
+            if (spare and unfilled) or ((spare or unfilled) and not is_root):
+                yield Gap(theirs.path or theirs.name, spare, unfilled)
 
     def _pair(self, ours: Layer, theirs: Layer, by_structure: bool) -> None:
         if (rival := self._owners.setdefault(theirs, ours)) is not ours:
-            raise self._ambiguous(f"Both {rival.path!r} and {ours.path!r}", [theirs], ours)
+            raise ValueError(
+                f"Both {rival.path!r} and {ours.path!r} of {self._source.label} could be "
+                f"{theirs.path!r} of {self._target.label}, so the name is ambiguous. Include only "
+                "one of them."
+            )
+        ours, theirs = self._structures.unwrapped(ours, theirs)
         self._pair_variables(ours, theirs, by_structure)
         aligned = self._structures.aligned(ours, theirs)
         for one, other in aligned or ():
@@ -75,11 +115,11 @@ class Matching:
         names = {layer.name: layer for layer in theirs.children.values()}
         attributes = {layer.link.key: layer for layer in theirs.children.values()}
         for child in ours.children.values():
-            other_ = attributes.get(child.link.key) if "/" not in (child.link.key or "/") else None
+            namesake = attributes.get(child.link.key) if child.is_attribute else None
             if child.is_named and child.name in names:
                 self._pair(child, names[child.name], by_structure)
-            elif other_ is not None and self._structures.may_be_same(child, other_):
-                self._pair(child, other_, by_structure)
+            elif namesake is not None and self._structures.may_be_same(child, namesake):
+                self._pair(child, namesake, by_structure)
             else:
                 self._waiting.append(child)
 
@@ -93,7 +133,7 @@ class Matching:
                 o for o in self._by_name[layer.name] if layer.is_named and self._is_along(layer, o)
             ]
             if len(found) > 1 and is_wanted:
-                raise self._ambiguous(repr(layer.path), found, layer)
+                raise self._ambiguous(layer, found)
             if len(found) == 1 and (
                 is_wanted or (self._exact_paths and found[0] not in self._owners)
             ):
@@ -122,29 +162,14 @@ class Matching:
         ]
 
     def _pair_variables(self, ours: Layer, theirs: Layer, by_structure: bool) -> None:
-        names, their_names = _variable_names(ours), _variable_names(theirs)
-        positions = {place.position: tensor for tensor, place in theirs.variables.items()}
-        for tensor, place in ours.variables.items() if theirs.variables else ():
-            name, among = names[tensor], next(iter(theirs.variables.values())).among
-            if name not in their_names.values():
-                name = _KERAS_2_VARIABLES.get(name or "", name)
-            found = [other for other, known in their_names.items() if name and known == name]
-            rivals = [t for t in names if name and names[t] == name and t in self._source.wanted]
-            if name and all(their_names.values()) and len(found) <= 1 and len(rivals) <= 1:
-                if found:
-                    self.pairs[tensor] = found[0]
-            elif place.position is not None and None not in positions:
-                if None not in (place.among, among) and place.among != among:
-                    self.misfits[tensor] = (
-                        f"its layer has {place.among} variable(s), and {theirs.path!r} has {among}"
-                    )
-                    self.pairs[tensor] = positions.get(place.position, [*positions.values()][-1])
-                elif place.position in positions:
-                    self.pairs[tensor] = positions[place.position]
-            elif tensor in self._source.wanted and _is_wanted(theirs, self._target):
-                raise self._unclear_variable(tensor, rivals, theirs)
-            if by_structure:
-                self.by_structure.add(tensor)
+        wanted = self._source.wanted
+        outcome = variables.pair(ours.variables, theirs.variables, wanted, theirs.path)
+        self.pairs |= outcome.pairs
+        self.misfits |= outcome.misfits
+        if by_structure:
+            self.by_structure.update(outcome.pairs)
+        if any(tensor in wanted for tensor in outcome.unclear) and _is_wanted(theirs, self._target):
+            self._unclear[ours] = theirs
 
     def _refuse_doubt(self, alone: list[Layer], theirs: Layer) -> None:
         taken = set(self.pairs.values())
@@ -167,7 +192,7 @@ class Matching:
             raise ValueError(
                 f"The layers {listing(renames)} of {self._source.label} cannot be told apart from "
                 f"those of {self._target.label}: names are automatic or missing, and the two "
-                f"structures differ. {hint}, or say which is which, as in rename={renames}."
+                f"structures differ. {hint}, or say which is which, as in {self._hint(renames)}."
             )
 
     def _is_doubtful(self, ours: Layer, theirs: Layer) -> bool:
@@ -179,26 +204,38 @@ class Matching:
         is_nameless = None in (ours.link.name, theirs.link.name)
         return one == other and (is_nameless or not (ours.is_named or theirs.is_named))
 
-    def _ambiguous(self, what: str, found: list[Layer], layer: Layer) -> ValueError:
+    def _ambiguous(self, layer: Layer, found: list[Layer]) -> ValueError:
         return ValueError(
-            f"{what} of {self._source.label} could be {listing(other.path for other in found)} of "
-            f"{self._target.label}, so the name is ambiguous. Settle it with include, exclude or "
-            f"rename={ {layer.path: found[0].path} }."
+            f"{layer.path!r} of {self._source.label} could be "
+            f"{listing(other.path for other in found)} of {self._target.label}, so the name is "
+            "ambiguous. Settle it with include, exclude or "
+            f"{self._hint({layer.path: found[0].path})}."
         )
 
-    def _unclear_variable(self, tensor: Tensor, rivals: list[Tensor], theirs: Layer) -> ValueError:
-        other = "/".join(next(iter(theirs.variables.values())).parts)
-        if len(rivals) > 1:
-            return ValueError(
-                f"{listing(t.name for t in rivals)} of {self._source.label} could each be "
-                f"{other!r} of {self._target.label}, so the name is ambiguous. Include only one "
-                "of them."
+    def _refuse_unclear(self) -> None:
+        renames = {}
+        for ours, theirs in self._unclear.items():
+            places = {t: place for t, place in ours.variables.items() if t in self._source.wanted}
+            if len({place.parts[-1] for place in places.values()}) < len(places):
+                raise ValueError(
+                    f"{listing(t.name for t in places)} of {self._source.label} could each belong "
+                    f"to {theirs.path!r} of {self._target.label}, so the name is ambiguous. "
+                    "Include only one set of them."
+                )
+            in_order = map(variables.in_keras_order, (ours.variables, theirs.variables))
+            for tensor, other in zip(*in_order, strict=False):
+                if tensor in places:
+                    renames[tensor.name] = "/".join(theirs.variables[other].parts)
+        if self._unclear:
+            layers = listing(theirs.path for theirs in self._unclear.values())
+            raise ValueError(
+                f"{self._source.label} and {self._target.label} name the variables of {layers} in "
+                "two ways. Load both into the model with load_into, or say which is which, as in "
+                f"{self._hint(renames)}."
             )
-        return ValueError(
-            f"{self._source.label} and {self._target.label} name the variables of {theirs.path!r} "
-            f"in two ways. Say which is which, as in rename={ {tensor.name: other} }, or load both "
-            "into the model with load_into."
-        )
+
+    def _hint(self, renames: Mapping[str, str]) -> str:
+        return hints.rename_option(renames, self._source.options)
 
 
 def _roots(ours: Layer, theirs: Layer) -> tuple[Layer, Layer]:
@@ -215,19 +252,26 @@ def _roots(ours: Layer, theirs: Layer) -> tuple[Layer, Layer]:
     return ours, theirs
 
 
+def _places(side: Side, others: Collection[Place]) -> dict[Tensor, Place]:
+    """Where a file has only names, a rename to one of the other model's layers pins that layer."""
+    paths = {"/".join(p.parts[:depth]) for p in others for depth in range(1, len(p.parts))}
+    pinned = [name.split("/") for name in side.new_names if name in paths]
+    places = {}
+    for tensor in side.tensors:
+        place = tensor.place or _guessed_place(tensor)
+        if tensor.place is None and pinned:
+            count = max((len(p) for p in pinned if place.parts[: len(p)] == p), default=0)
+            chain = [link._replace(pinned=True) for link in place.chain[:count]]
+            place = place._replace(chain=(*chain, *place.chain[count:]))
+        places[tensor] = place
+    return places
+
+
 def _guessed_place(tensor: Tensor) -> Place:
     owner, marker, position = tensor.name.rpartition("/vars/")
     if marker and position.isdecimal():
         return Place(layer_names.stored_chain(owner, {}), None, int(position))
     return Place.from_name(tensor.name)
-
-
-def _variable_names(layer: Layer) -> dict[Tensor, str | None]:
-    """Automatic names are numbered anew from 0, as their numbers differ between builds."""
-    names = {tensor: place.variable for tensor, place in layer.variables.items()}
-    automatic = {name for name in names.values() if name and _AUTOMATIC_VARIABLE.fullmatch(name)}
-    order = sorted(automatic, key=layer_names.split_number)
-    return {t: f"variable {order.index(n)}" if n in order else n for t, n in names.items()}
 
 
 def _is_wanted(layer: Layer, side: Side) -> bool:

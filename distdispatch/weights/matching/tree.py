@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from distdispatch.weights import layer_names
 from distdispatch.weights.tensors import Link, Place, Tensor
@@ -26,6 +26,11 @@ class Layer:
         return self.kind in layer_names.MODEL_KINDS
 
     @property
+    def is_attribute(self) -> bool:
+        """Whether Keras 3 stored it under an attribute's name, and not by its position."""
+        return self.link.key is not None and "/" not in self.link.key
+
+    @property
     def lineage(self) -> list["Layer"]:
         """The layers from below the root down to this one."""
         return [*self.parent.lineage, self] if self.parent else []
@@ -44,20 +49,31 @@ class Layer:
             yield from layer.variables
 
 
-def build(places: Mapping[Tensor, Place], model_name: str | None, kinds: set[str]) -> Layer:
-    root = Layer(Link(model_name))
-    for tensor, place in places.items():
-        layer = root
-        for link in place.chain:
-            if link not in layer.children:
-                kind, is_named = (
-                    layer_names.kind_of(link, kinds),
-                    layer_names.is_identity(link, kinds),
-                )
-                layer.children[link] = Layer(link, layer, kind, is_named)
-            layer = layer.children[link]
-        layer.variables[tensor] = place
-    return root
+def build_both(sides: Sequence[tuple[Mapping[Tensor, Place], str | None]]) -> list[Layer]:
+    """Builds the tree for each side's places and model name. Each side informs the other."""
+    links = {link for places, _ in sides for place in places.values() for link in place.chain}
+    kinds = {link.kind for link in links if link.kind}
+    # "rnn_1" looks automatic, until a side that records classes shows it to be an LSTM's name.
+    chosen = {link.label for link in links if link.kind and layer_names.is_identity(link, kinds)}
+    roots = []
+    for places, model_name in sides:
+        roots.append(root := Layer(Link(model_name)))
+        for tensor, place in places.items():
+            layer = root
+            for link in place.chain:
+                if link not in layer.children:
+                    layer.children[link] = _layer(link, layer, kinds, chosen)
+                layer = layer.children[link]
+            layer.variables[tensor] = place
+    return roots
+
+
+def _layer(link: Link, parent: Layer, kinds: set[str], chosen: set[str]) -> Layer:
+    if link.kind is None and link.name in chosen and not layer_names.is_identity(link, kinds):
+        return Layer(link, parent, kind=None, is_named=True)
+    return Layer(
+        link, parent, layer_names.kind_of(link, kinds), layer_names.is_identity(link, kinds)
+    )
 
 
 class Structures:
@@ -86,6 +102,22 @@ class Structures:
             or (other.is_named and other.name in self._names[0])
         )
 
+    def unwrapped(self, one: Layer, other: Layer) -> tuple[Layer, Layer]:
+        """Looks inside a layer where only one side records its cell, or what it wraps."""
+        if other.variables and not other.children and (inner := self._wrapped(one)):
+            return self.unwrapped(inner, other)
+        if one.variables and not one.children and (inner := self._wrapped(other)):
+            return self.unwrapped(one, inner)
+        return one, other
+
+    def _wrapped(self, layer: Layer) -> Layer | None:
+        if layer.variables or len(layer.children) != 1:
+            return None
+        [inner] = layer.children.values()
+        is_cell = inner.link.key == "cell" or (inner.kind or "").endswith("_cell")
+        is_unnamed = layer.parent is not None and not (inner.is_named or self._exact_paths)
+        return inner if is_cell or is_unnamed or layer.kind == "time_distributed" else None
+
     def aligned(self, one: Layer, other: Layer) -> list[tuple[Layer, Layer]] | None:
         """Pairs the layers inside two layers, or returns None unless the whole structure agrees."""
         ones, others = list(one.children.values()), list(other.children.values())
@@ -108,8 +140,10 @@ class Structures:
         for one, other in pairs or ():
             if one.is_named and one.name == other.name:
                 continue
-            agrees = self.may_be_same(one, other) and bool(one.variables) == bool(other.variables)
-            if not agrees or self.aligned(one, other) is None:
+            if not self.may_be_same(one, other):
+                return None
+            one, other = self.unwrapped(one, other)
+            if bool(one.variables) != bool(other.variables) or self.aligned(one, other) is None:
                 return None
         return pairs
 

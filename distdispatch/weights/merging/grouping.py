@@ -60,7 +60,7 @@ def _same_tensors(ours: Selection, theirs: Selection) -> tuple[dict[Tensor, Tens
 
 def _side(selection: Selection) -> Side:
     weights = [tensor for tensor in selection.tensors if not tensor.is_optimizer]
-    return Side(selection.label, weights, selection.chosen, selection.file.model_name)
+    return Side.of(selection, weights, selection.chosen)
 
 
 def _refuse_shifted_layers(ours: Selection, theirs: Selection, pairs: dict[Tensor, Tensor]) -> None:

@@ -65,15 +65,18 @@ class Output:
             return lambda: self._write_checkpoint(pending, offers)
         if self._suffix == ".weights.h5":
             layers = _one_keras_structure(pending, selections)
-            return lambda: self._write_file(keras3.write, pending, layers)
+            return lambda: self._write_file(lambda path: keras3.write(path, pending, layers))
         module = npz if self._suffix == ".npz" else safetensors
         for tensor, _ in pending:
             module.require_writable(tensor)
-        return lambda: self._write_file(module.write, pending)
+        if module is npz:
+            return lambda: self._write_file(lambda path: npz.write(path, pending))
+        is_torch = all(s.file.is_from_torch and s.source.layout != "keras" for s in selections)
+        return lambda: self._write_file(lambda path: safetensors.write(path, pending, is_torch))
 
-    def _write_file(self, write: Callable[..., None], *arguments: object) -> None:
+    def _write_file(self, write: Callable[[Path], None]) -> None:
         with self._scratch() as folder:
-            write(folder / "merged", *arguments)
+            write(folder / "merged")
             atomic.publish(folder / "merged", self._path)
 
     def _write_checkpoint(

@@ -235,7 +235,9 @@ def test_layers_keep_their_identity_through_a_merge(output, tmp_path):
     assert report.overridden == [] and same(target.layers[1], enc) and same(target.layers[0], head)
 
 
-@pytest.mark.parametrize("kinds", itertools.combinations(["weights.h5", "h5", "ckpt", "npz"], 2))
+@pytest.mark.parametrize(
+    "kinds", list(itertools.combinations(["weights.h5", "h5", "ckpt", "npz"], 2))
+)
 def test_one_layer_named_in_two_ways_is_never_kept_twice(kinds, tmp_path):
     paths = [saved(net("enc", None, seed=i), tmp_path / "m", kind) for i, kind in enumerate(kinds)]
     if kinds[0] == "weights.h5" and kinds[1] != "h5":

@@ -1,0 +1,65 @@
+"""The safety that Keras's loaders lack: a layer with a given name never fills another."""
+
+import collections
+import re
+
+from distdispatch.weights import layer_names
+from distdispatch.weights.loading.outline import Part
+from distdispatch.weights.loading.pairs import Pairs
+from distdispatch.weights.loading.targets import Target
+from distdispatch.weights.tensors import Link, Tensor
+
+
+class GivenNames:
+    """The names that people gave to the layers of a target, to check a pairing against."""
+
+    def __init__(self, target: Target) -> None:
+        self._kinds = {type(part.layer).__name__ for part in target.outline.parts()}
+        self._given: dict[Tensor, set[str]] = collections.defaultdict(set)
+        self._known: dict[Tensor, set[str]] = collections.defaultdict(set)
+        self._note(target.outline, is_root=target.model_name is not None)
+        self._anywhere = set().union(*self._given.values())
+
+    def conflicts(self, pairs: Pairs) -> dict[str, str | None]:
+        """Returns the source's names that forbid `pairs`, each with the name in its place."""
+        found: dict[str, str | None] = {}
+        for tensor, variable in pairs.items():
+            chain = tensor.place.chain if tensor.place else ()
+            ours = {
+                self._spelled(link, is_scope=bool(tensor.route or i)): link
+                for i, link in enumerate(chain)
+            }
+            theirs = self._given[variable] - ours.keys()
+            for name, link in ours.items():
+                if name in self._known[variable] or not self._is_given(name, link):
+                    continue
+                if link.pinned or name in self._anywhere or theirs:
+                    found[link.label] = min(theirs) if len(theirs) == 1 else None
+        return found
+
+    def suffice(self, tensor: Tensor, variable: Tensor) -> bool:
+        """Whether given names alone say that a tensor is that variable."""
+        ours = {link.label for link in tensor.place.chain} if tensor.place else set()
+        theirs = variable.place.chain if variable.place else ()
+        return all(link.label in ours and link.label in self._anywhere for link in theirs)
+
+    def _note(self, part: Part, is_root: bool = False) -> None:
+        for variable in part.tensors():
+            self._known[variable].update([part.name, *part.attributes])
+            if part.is_named and not is_root:
+                self._given[variable].add(part.name)
+        for child in part.children:
+            self._note(child)
+
+    def _spelled(self, link: Link, is_scope: bool) -> str:
+        """Keras 3 allows no slash in a name, and TensorFlow numbers a scope that it sees again."""
+        name = link.label.replace("/", "_")
+        plain = re.sub(r"_\d+$", "", name)
+        is_repeat = is_scope and not link.pinned and not link.key and plain in self._anywhere
+        return plain if is_repeat and name not in self._anywhere else name
+
+    def _is_given(self, name: str, link: Link) -> bool:
+        if link.pinned or name in self._anywhere:
+            return True
+        kinds = [*self._kinds, link.kind or ""]
+        return link.name is not None and not layer_names.looks_automatic(name, kinds)
