@@ -6,7 +6,7 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
-from distdispatch.devices import scopes
+from distdispatch.devices import batches, scopes
 from distdispatch.training.step.tasks import Task, unique
 
 LearningRates: TypeAlias = dict[str, float | dict[str, float]]
@@ -25,7 +25,7 @@ def with_rates(tasks: Sequence[Task]) -> list[keras.Optimizer]:
 
 def learning_rates(tasks: Sequence[Task]) -> LearningRates:
     """Returns `{entry: rate}`, or `{entry: {optimizer's name: rate}}` where it has several."""
-    with tf.device("CPU:0"):
+    with batches.on_host():
         values = {id(one): _as_float(one.learning_rate) for one in with_rates(tasks)}
     rates: LearningRates = {}
     for task in tasks:

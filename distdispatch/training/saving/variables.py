@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from distdispatch.compat import layer_places
 from distdispatch.compat import optimizers as optimizers_compat
-from distdispatch.devices import scopes
+from distdispatch.devices import batches, scopes
 from distdispatch.run_format import Record
 from distdispatch.training import rates
 from distdispatch.training.saving.keys import keys_of
@@ -119,12 +119,17 @@ class Inventory:
 
 
 def read(variable: tf.Variable) -> np.ndarray:
-    return np.asarray(scopes.copies(variable)[0].numpy(), variable.dtype.as_numpy_dtype)
+    first = scopes.copies(variable)[0]
+    with tf.device(first.device):
+        return np.asarray(first.numpy(), variable.dtype.as_numpy_dtype)
 
 
 def write(variable: tf.Variable, value: np.ndarray | float) -> None:
+    with batches.on_host():
+        tensor = tf.convert_to_tensor(value, variable.dtype)
     for copy in scopes.copies(variable):
-        copy.assign(value, read_value=False)
+        with tf.device(copy.device):
+            copy.assign(tensor, read_value=False)
 
 
 def checked(records: Sequence[Record], values: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
