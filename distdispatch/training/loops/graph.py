@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
@@ -22,6 +23,7 @@ from distdispatch.training.step.stages import Stages
 # An ordinary switch visits the dead ops of every branch, so past a few the host is faster.
 _MOST_BRANCHES = {False: 4, True: 12}
 _MOST_STEPS_PER_CALL = 1024
+_SECONDS_PER_CALL = 0.2  # The progress bar learns of steps only when a call returns.
 
 
 class GraphLoop:
@@ -37,6 +39,7 @@ class GraphLoop:
         self._entries, self._picker, self._sums, self._host = entries, picker, sums, host
         self._streams = {i: e.stream for i, e in entries.items() if states_shapes(e.stream)}
         self._all_repeat = all(entry.stream.remaining() == math.inf for entry in entries.values())
+        self._steps_per_call = 1
         with on_host():
             self._stopping = tf.Variable(False, trainable=False)
             self._done = tf.Variable(0, trainable=False)
@@ -62,9 +65,9 @@ class GraphLoop:
         if is_waiting or any(stages.uses_strategy for stages in self._stages.values()):
             return self._host.run(span)
         trace, outcomes = self._loop
-        wanted = self._picker.picks(span.start, min(span.stop - span.start, _MOST_STEPS_PER_CALL))
+        wanted = self._picker.picks(span.start, min(span.stop - span.start, self._steps_per_call))
         picks = wanted[: self._steps_with_data(wanted)]
-        failure = None
+        failure, began = None, time.perf_counter()
         span.is_sound = False
         with on_host():
             try:
@@ -74,6 +77,8 @@ class GraphLoop:
             # The results are in variables, so the finished steps are known even after an error.
             done, finished = int(self._done.numpy()), outcomes.numpy()
         span.is_sound = failure is None
+        pace = done * _SECONDS_PER_CALL / (time.perf_counter() - began)
+        self._steps_per_call = int(np.clip(pace, 1, _MOST_STEPS_PER_CALL))
         for pick, result in zip(picks[:done].tolist(), finished, strict=False):
             self._streams[pick].taken += 1
             span.add([pick], [result])

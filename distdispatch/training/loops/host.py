@@ -1,6 +1,7 @@
 """Consecutive steps, driven from Python."""
 
 import collections
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -61,7 +62,8 @@ class HostLoop:
         advance = functools.partial(self._advance, span)
         try:
             if self._needs_tracing:
-                self._trace_all()
+                with contextlib.suppress(Cancelled):  # The first step then stops the span.
+                    self._trace_all()
             if self._engine:
                 self._engine.repeat(advance)
             else:
@@ -207,6 +209,6 @@ class HostLoop:
     def _trace_all(self) -> None:
         for entry in self._entries.values():
             with entry.step.blamed():
-                if (signature := entry.stream.peek_signature()) is not None:
+                if (signature := entry.stream.peek_signature(self._is_stopping)) is not None:
                     entry.launcher.trace(signature, is_stated=states_shapes(entry.stream))
         self._needs_tracing = False
