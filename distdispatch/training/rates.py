@@ -1,4 +1,4 @@
-"""The optimizers that do a wrapper's work, and their learning rates."""
+"""The learning rates of a run's optimizers."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -6,21 +6,17 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
+from distdispatch.compat.optimizers import family, inner_optimizers
 from distdispatch.devices import batches, scopes
 from distdispatch.training.step.tasks import Task, unique
 
 LearningRates: TypeAlias = dict[str, float | dict[str, float]]
 
 
-def family(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """Returns the optimizers inside a loss scaler or a `MultiOptimizer`, and then `optimizer`."""
-    return [*(member for inner in _wrapped(optimizer) for member in family(inner)), optimizer]
-
-
 def with_rates(tasks: Sequence[Task]) -> list[keras.Optimizer]:
     """Returns the optimizers of `tasks` that have a learning rate of their own."""
     members = (member for task in tasks for one in task.optimizers for member in family(one))
-    return unique(member for member in members if not _wrapped(member))
+    return unique(member for member in members if not inner_optimizers(member))
 
 
 def learning_rates(tasks: Sequence[Task]) -> LearningRates:
@@ -41,9 +37,3 @@ def learning_rates(tasks: Sequence[Task]) -> LearningRates:
 def _as_float(rate: "keras.Variable | tf.Tensor | float") -> float:
     value = scopes.copies(rate)[0] if isinstance(rate, keras.Variable) else rate
     return float(tf.convert_to_tensor(value).numpy().item())
-
-
-def _wrapped(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return [optimizer.inner_optimizer]
-    return list(getattr(optimizer, "optimizers", ()))

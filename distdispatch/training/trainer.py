@@ -21,7 +21,7 @@ from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
 from distdispatch.training import WHEN_EXHAUSTED, rates, signals
 from distdispatch.training.data.sources import open_streams
-from distdispatch.training.data.stream import Stream
+from distdispatch.training.data.stream import Cancelled, Stream
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.hooks.base import Hook
 from distdispatch.training.hooks.callbacks import StatefulHook
@@ -240,7 +240,7 @@ class Trainer:
         Raises:
             ValueError: `data` names no entry, is empty or never ends.
         """
-        self._take_up_changes_unless_training()
+        self._take_up_new_weights()
         return self._stepper.evaluate(self._held_out(data))
 
     def restore_best(self) -> Best:
@@ -253,7 +253,7 @@ class Trainer:
         """
         if self._validating is None:
             raise RuntimeError("restore_best needs a Trainer with validation=dd.Validation(...).")
-        self._take_up_changes_unless_training()
+        self._take_up_new_weights()
         return self._validating.restore_best()
 
     def request_stop(self) -> None:
@@ -266,7 +266,9 @@ class Trainer:
         states, checkpoints = self._hook_states, self._checkpoints
         self._schedule = schedule = Schedule(steps_per_loop, self._state, states, self._report)
         self._first_hooks: list[Hook] = []
-        self._last_hooks = [Saving(checkpoints, checkpoint_every)] if checkpoints else []
+        self._last_hooks: list[Hook] = []
+        if checkpoints:
+            self._last_hooks.append(Saving(checkpoints, checkpoint_every, self._stepper.refresh))
         self._validating: Validating | None = None
         self._history: History | None = None
         if validation is not None:
@@ -312,7 +314,9 @@ class Trainer:
             try:
                 self._close_span(0.0)  # A second Ctrl-C leaves one open.
                 if until_step > self.step or (until_step == self.step and self._hook_states.owed):
-                    self._advance(until_step, has_callbacks=bool(users))
+                    with contextlib.suppress(Cancelled):  # The checkpoint owes that validation.
+                        self._advance(until_step, has_callbacks=bool(users))
+                    self._stepper.refresh()
                 if self._checkpoints and self._stepper.is_sound:
                     self._checkpoints.note_step(min(until_step, self.step))
                     self._checkpoints.save()
@@ -383,16 +387,20 @@ class Trainer:
         if self._checkpoints:
             self._checkpoints.take_up_changes()
 
-    def _take_up_changes_unless_training(self) -> None:
+    def _take_up_new_weights(self) -> None:
+        """Leaves the optimizers alone, so that training is the same with or without this call."""
         if not self._thread.is_held_elsewhere:
             self._thread.finish()
-            self._take_up_changes()
+            if self._checkpoints:
+                self._checkpoints.take_up_new_weights()
 
     def _held_out(self, data: Any) -> Mapping[str, Stream]:
         return open_streams(data, self._picker.names, self._replicas, repeats=False, must_end=True)
 
     def _validate(self, data: Any) -> Metrics:
-        return self._thread.run(lambda: self._stepper.evaluate(self._held_out(data)))
+        """Raises `Cancelled` after Ctrl-C or SIGTERM, which must not wait for a long pass."""
+        streams = self._held_out(data)
+        return self._thread.run(lambda: self._stepper.evaluate(streams, lambda: self._signal != 0))
 
     def _report(self, means: Means) -> Report:
         validating = self._validating

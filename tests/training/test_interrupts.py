@@ -71,6 +71,19 @@ def test_sigterm_saves_though_a_source_is_blocked(validates, tmp_path):
     assert logged(tmp_path)[-1]["step"] == 3 and bool(report.evaluation) == validates
 
 
+def test_sigterm_ends_the_graph_engines_wait_for_a_first_batch(tmp_path):
+    def blocked():
+        os.kill(os.getpid(), signal.SIGTERM)
+        waits.append(released.wait(20))
+        yield X, Y
+
+    released, waits = threading.Event(), []
+    with pytest.raises(SystemExit):
+        dd.Trainer(one_head(), blocked(), directory=tmp_path, engine="graph").train(9)
+    assert not waits
+    released.set()
+
+
 def test_an_entry_that_fails_at_its_first_trace_loses_no_steps(tmp_path):
     def trainer_of(width):
         data = {"a": [(X, Y)], "b": [(X[:, :width], Y)]}

@@ -32,15 +32,20 @@ class Showing(Hook):
 
 
 class Saving(Hook):
-    """Comes last, so that the checkpoint has what the other hooks did at its step."""
+    """Comes last, so that the checkpoint has what the other hooks did at its step.
+
+    Args:
+        refresh: Builds the optimizers that those hooks have brought, as the next step would.
+    """
 
     ends_loop = True
 
-    def __init__(self, checkpoints: Checkpoints, every: int) -> None:
-        self._checkpoints, self.every = checkpoints, every
+    def __init__(self, checkpoints: Checkpoints, every: int, refresh: Callable[[], object]) -> None:
+        self._checkpoints, self.every, self._refresh = checkpoints, every, refresh
 
     def before_span(self, step: int) -> None:
         self._checkpoints.writer.check()
 
     def __call__(self, report: Report) -> None:
+        self._refresh()
         self._checkpoints.start_saving()

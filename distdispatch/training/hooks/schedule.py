@@ -63,7 +63,8 @@ class Schedule:
             metrics=state.metrics, gradient_norms=state.gradient_norms, cosines=state.cosines
         )
         picks = {entry: float(self._counts[entry] - counts[entry]) for entry in state.metrics}
-        span = Window(means=means, weights=picks, steps=state.step - start, seconds=seconds)
+        steps = state.step - start
+        span = Window(means=means, rows=state.rows, picks=picks, steps=steps, seconds=seconds)
         are_open = {str(n): start % n > 0 for n in map(self._period_of, self.hooks) if n}
         are_open["loop"] = self._is_in_loop
         before = dict(self._windows)

@@ -1,11 +1,13 @@
 """Means over several spans of steps."""
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 
 from distdispatch.training.reporting.report import Metrics
+
+Amounts: TypeAlias = dict[str, float]  # By entry.
+_Value = TypeVar("_Value")
 
 
 class Means(TypedDict):
@@ -17,39 +19,42 @@ class Means(TypedDict):
 
 
 class Window(TypedDict):
-    """Means, how much stands behind each entry's, and the time that the steps took. It is JSON."""
+    """Means, the examples and picks behind each entry's, and the time they took. It is JSON."""
 
     means: Means
-    weights: dict[str, float]
+    rows: Amounts
+    picks: Amounts
     steps: int
     seconds: float
 
 
 def empty() -> Window:
     means = Means(metrics={}, gradient_norms={}, cosines={})
-    return Window(means=means, weights={}, steps=0, seconds=0.0)
+    return Window(means=means, rows={}, picks={}, steps=0, seconds=0.0)
 
 
 def joined(first: Window, second: Window) -> Window:
     """Returns one window over the steps of both."""
-    weights = dict(first["weights"])
-    shares = {}
-    for entry, weight in second["weights"].items():
-        weights[entry] = weights.get(entry, 0) + weight
-        shares[entry] = weight / weights[entry] if weights[entry] else 0.0
-
-    def by_entry(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-        means = {**old, **new}
-        return means | {e: _mean(old[e], new[e], shares.get(e, 0.0)) for e in old if e in new}
-
     old, new = first["means"], second["means"]
+    rows, by_rows = _added(first["rows"], second["rows"])
+    picks, by_picks = _added(first["picks"], second["picks"])
     means = Means(
-        metrics=by_entry(old["metrics"], new["metrics"]),
-        gradient_norms=by_entry(old["gradient_norms"], new["gradient_norms"]),
-        cosines=by_entry(old["cosines"], new["cosines"]),
+        metrics=_by_entry(old["metrics"], new["metrics"], by_rows),
+        gradient_norms=_by_entry(old["gradient_norms"], new["gradient_norms"], by_picks),
+        cosines=_by_entry(old["cosines"], new["cosines"], by_picks),
     )
     steps, seconds = first["steps"] + second["steps"], first["seconds"] + second["seconds"]
-    return Window(means=means, weights=weights, steps=steps, seconds=seconds)
+    return Window(means=means, rows=rows, picks=picks, steps=steps, seconds=seconds)
+
+
+def _added(old: Amounts, new: Amounts) -> tuple[Amounts, Amounts]:
+    """Returns each entry's total, and the share of `new` in it."""
+    totals = old | {entry: old.get(entry, 0.0) + amount for entry, amount in new.items()}
+    return totals, {entry: amount / totals[entry] for entry, amount in new.items() if amount}
+
+
+def _by_entry(old: dict[str, _Value], new: dict[str, _Value], shares: Amounts) -> dict[str, _Value]:
+    return old | new | {e: _mean(old[e], new[e], shares.get(e, 0.0)) for e in old if e in new}
 
 
 def _mean(old: Any, new: Any, share_of_new: float) -> Any:

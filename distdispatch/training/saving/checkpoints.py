@@ -103,11 +103,18 @@ class Checkpoints:
         if self._resumption is not None:
             self._resumption.hand_out(inventory)
 
+    def take_up_new_weights(self) -> None:
+        """Like `take_up_changes`, for the models' weights alone."""
+        if self._resumption is not None:
+            self._resumption.hand_out_weights(variables.Inventory(self._tasks))
+
     def note_step(self, step: int) -> None:
         """Notes that the program has trained to `step`, now or before it was started again."""
         if self._resumption is not None and step > self._changes.step:
             for rate in self._changes.rates.values():
                 rate.rewind(step)
+            if self._changes.step and step == self._resumption.step:
+                self._resumption.hand_out_again(self._changes.inventory())
         self._changes.step = max(step, self._changes.step)
 
     def go_on(self, has_callbacks: bool) -> None:

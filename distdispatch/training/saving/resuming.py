@@ -6,7 +6,7 @@ it appears, and what is still amiss is judged only before the first new step.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
@@ -51,15 +51,10 @@ class Resumption:
         """Restores the variables and optimizers that have appeared since the last call."""
         if difference := self.difference(inventory):
             raise ValueError(f"{self.saved.path} does not fit the models: {difference}.")
-        places = {}
         optimizers = {entry for entry in inventory.optimized if self._is_saved(entry, inventory)}
-        for index, record in enumerate(inventory.records):
-            key, variable = record["key"], inventory.variables[index]
-            if record["role"] == "optimizer" and record["entry"] not in optimizers:
-                continue
-            if key in self._indices and self._restored.get(key) is not variable:
-                places[index] = self._indices[key]
-                self._restored[key] = variable
+        places = self._claim(
+            inventory, lambda record: record["role"] != "optimizer" or record["entry"] in optimizers
+        )
         rates = {i: places.pop(i) for i in list(places) if is_learning_rate(inventory.records[i])}
         inventory.assign(self.saved.values(places))
         for index, value in self.saved.values(rates):
@@ -67,6 +62,23 @@ class Resumption:
             rate = self._changes.rates[id(inventory.variables[index])]
             rate.saved = SavedRate(float(value), settings and [Setting(*s) for s in settings])  # type: ignore[arg-type]
             rate.rewind(self._changes.step)
+
+    def hand_out_weights(self, inventory: Inventory) -> None:
+        """Restores the new weights that fit. Any that do not are for `hand_out` to refuse."""
+
+        def fits(record: Record) -> bool:
+            return layout(record) == layout(self._records[self._indices[record["key"]]])
+
+        inventory.assign(self.saved.values(self._claim(inventory, fits)))
+
+    def hand_out_again(self, inventory: Inventory) -> None:
+        """Undoes what the program did to the weights between its phases, such as `restore_best`.
+
+        The checkpoint has that already, and the steps after it.
+        """
+        for key in _of_models(inventory.records):
+            self._restored.pop(key, None)
+        self.hand_out(inventory)
 
     def finish(self, inventory: Inventory, has_callbacks: bool) -> list[str]:
         """Settles the variables for the first new step. Returns the entries that go on as saved.
@@ -86,14 +98,24 @@ class Resumption:
         if self._changes.step < self.step:
             self._mention_changed_layers(here.values())
             if self._changes.step:
-                # What the program did to the weights on its way here is part of the checkpoint.
-                self._restored = {k: v for k, v in self._restored.items() if k not in here}
+                self.hand_out_again(inventory)
         self.hand_out(inventory)
         for rate in self._changes.rates.values():
             rate.go_on(self.step, has_callbacks)
         generations = self._changes.generations
         generations.update({e: max(n, self._generation(e)) for e, n in generations.items()})
         return restored
+
+    def _claim(self, inventory: Inventory, is_wanted: Callable[[Record], bool]) -> dict[int, int]:
+        """Returns `{index here: saved index}` for the variables that are yet to be restored."""
+        places = {}
+        for index, record in enumerate(inventory.records):
+            key, variable = record["key"], inventory.variables[index]
+            is_new = key in self._indices and self._restored.get(key) is not variable
+            if is_new and is_wanted(record):
+                places[index] = self._indices[key]
+                self._restored[key] = variable
+        return places
 
     def _generation(self, entry: str) -> int:
         return int(self._optimizers[entry]["generation"]) if self._optimizers else 0
@@ -115,14 +137,14 @@ class Resumption:
                 "directory from this one, with init_from."
             )
         changed = [e for e in entries if generations[e] == self._generation(e)]
-        # A shared optimizer passes to its next entry when the first is compiled again.
+        # A restored optimizer may since have taken on unfrozen layers, or passed to the next entry
+        # that shares it. It has its state all the same.
         restored = set(map(id, self._restored.values()))
-        afresh = {
-            record["entry"]
-            for record, variable in zip(inventory.records, inventory.variables, strict=True)
-            if record["role"] == "optimizer" and id(variable) not in restored
-        }
-        if changed := [entry for entry in changed if entry in afresh]:
+        has_state: dict[str | None, bool] = {}
+        for record, variable in zip(inventory.records, inventory.variables, strict=True):
+            if record["role"] == "optimizer":
+                has_state.setdefault(record["entry"], id(variable) in restored)
+        if changed := [entry for entry in changed if not has_state.get(entry, True)]:
             _logger.warning(
                 "The optimizer of %s is of another kind than at step %d, or trains other layers, "
                 "so its state starts afresh.",

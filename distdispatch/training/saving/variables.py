@@ -11,7 +11,6 @@ from distdispatch.compat import layer_places
 from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices import batches, scopes
 from distdispatch.run_format import Record
-from distdispatch.training import rates
 from distdispatch.training.saving.keys import keys_of
 from distdispatch.training.step.tasks import Task, unique
 
@@ -91,7 +90,7 @@ class Inventory:
         """Returns the indices of the variables that the optimizers were built for."""
         optimized: list[int | None] = []
         for optimizer in filter(None, task.optimizers):
-            for member in rates.family(optimizer):
+            for member in optimizers_compat.family(optimizer):
                 if self.index_of(member.variables[0]) is None:
                     optimized += map(self.index_of, optimizers_compat.optimized_variables(member))
                     for variable in member.variables:

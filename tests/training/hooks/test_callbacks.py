@@ -8,8 +8,9 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
+from distdispatch.training.loops import graph
 from distdispatch.training.reporting import progress
-from tests.toys import dataset, heads
+from tests.toys import built, dataset, heads
 from tests.training.runs import X, Y, logged, one_head, run_of
 
 
@@ -42,6 +43,21 @@ def test_a_callback_sees_the_same_whether_or_not_the_run_is_stopped(tmp_path):
     assert means == pytest.approx(losses.reshape(4, 3).mean(1))
     assert [report.step for report in loops] == [10, 12]
     assert loops[0].metrics["a"]["loss"] == pytest.approx(losses[6:10].mean())
+
+
+def test_a_window_that_is_cut_weighs_its_parts_by_their_examples():
+    def report_of(steps_per_loop):
+        class Noting(dd.Callback):
+            __call__ = staticmethod(reports.append)
+
+        trainer = dd.Trainer(one_head(), dataset(), steps_per_loop=steps_per_loop)
+        trainer.train(3, callbacks=[Noting(every=3)])
+        return reports.pop()
+
+    reports = []
+    cut, whole = report_of(2), report_of(3)  # The batches have 5, 5 and 1 rows.
+    assert cut.metrics["a"] == pytest.approx(whole.metrics["a"])
+    assert cut.gradient_norms == pytest.approx(whole.gradient_norms)
 
 
 def test_a_second_phase_does_not_get_the_state_of_the_first_phases_callback(tmp_path):
@@ -140,3 +156,27 @@ def test_the_bar_moves_with_each_step_and_names_an_entry_that_is_traced(monkeypa
     with caplog.at_level(logging.INFO, "distdispatch"):
         trainer.evaluate({"b": tf.data.Dataset.from_tensors((X, Y))})
     assert "tracing 'b'" in caplog.text
+
+
+def test_slow_steps_are_shown_one_by_one_under_the_graph_engine(monkeypatch):
+    models, seen = one_head(), []
+    monkeypatch.setattr(graph, "_SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(
+        progress.Progress,
+        "show_step",
+        lambda _, step: seen.append((step, models["a"].optimizer.iterations.numpy())),
+    )
+    dd.Trainer(models, dataset(), engine="graph").train(3)
+    assert seen == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_the_log_has_the_norm_of_each_entrys_gradient(mode, tmp_path):
+    models = built(mode["strategy"], heads, lambda: keras.optimizers.SGD(0.0))
+    expected = {}
+    for name, model in heads().items():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(X) - Y) ** 2)
+        expected[name] = float(tf.linalg.global_norm(tape.gradient(loss, model.trainable_weights)))
+    options = {"policy": dd.policies.cycle(), "directory": tmp_path}
+    dd.Trainer(models, tf.data.Dataset.from_tensors((X, Y)), **options, **mode).train(4)
+    assert logged(tmp_path)[-1]["gradient_norms"] == pytest.approx(expected, rel=1e-4)

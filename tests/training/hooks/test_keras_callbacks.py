@@ -88,6 +88,26 @@ def test_several_entries_are_one_model_to_a_callback(mode, tmp_path):
     assert_identical(weights_of(fresh), weights_of(models))
 
 
+def test_model_checkpoint_remembers_its_best_across_a_resume(tmp_path):
+    for until in (2, 4):
+        validation = dd.Validation(HELD_OUT, every=2)
+        trainer, _ = run_of(tmp_path / "run", one_head, validation=validation)
+        path = tmp_path / "{epoch}.weights.h5"
+        # Each validation is made worse than the one before.
+        worsen = callbacks.LambdaCallback(on_epoch_end=lambda e, logs: logs.update(val_loss=e))
+        saver = callbacks.ModelCheckpoint(path, save_best_only=True, save_weights_only=True)
+        trainer.train(until, callbacks=[worsen, saver])
+    assert [path.name for path in tmp_path.glob("*.h5")] == ["1.weights.h5"]
+
+
+def test_terminate_on_nan_leaves_the_last_sound_checkpoint(tmp_path):
+    data = [*BATCHES, (X * np.nan, Y)]
+    trainer = dd.Trainer(one_head(), data, directory=tmp_path, checkpoint_every=2)
+    with pytest.raises(FloatingPointError, match="'a' is nan at step 3"):
+        trainer.train(200, callbacks=[callbacks.TerminateOnNaN()])
+    assert dd.Trainer(one_head(), data, directory=tmp_path).step == 2
+
+
 def test_a_phase_that_stopped_early_is_not_trained_again_in_the_next_phase(tmp_path):
     def program(until):
         trainer, models = run_of(tmp_path if until else None, steps_per_loop=2)

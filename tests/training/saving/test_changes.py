@@ -9,8 +9,8 @@ import pytest
 from hypothesis import stateful, strategies
 
 import distdispatch as dd
-from tests.toys import assert_identical, heads, state_of, strategy_of, weights_of
-from tests.training.runs import HELD_OUT, one_head, run_of
+from tests.toys import assert_identical, built, heads, state_of, strategy_of, weights_of
+from tests.training.runs import HELD_OUT, one_head, run_of, shuffled
 
 
 def trunk_of(models):
@@ -46,6 +46,10 @@ def scale_rate(models):
     models["a"].optimizer.learning_rate = models["a"].optimizer.learning_rate.numpy() * 3
 
 
+def unfreeze_only(models):
+    trunk_of(models).trainable = True
+
+
 def compile_one(models):
     compile_again(models, names="a")
 
@@ -65,7 +69,7 @@ def two_phases(directory, change, until=12, **options):
         add_lora,
         *(
             pytest.param(change, marks=pytest.mark.slow)
-            for change in (unfreeze, compile_again, compile_one, scale_rate)
+            for change in (unfreeze, unfreeze_only, compile_again, compile_one, scale_rate)
         ),
     ],
 )
@@ -77,7 +81,7 @@ def test_two_phases_stopped_in_either_or_between_equal_an_unbroken_run(change, t
     assert "afresh" not in caplog.text and "unfrozen" not in caplog.text
 
 
-def test_a_callback_that_unfreezes_repeats_that_in_set_state_or_the_resume_is_refused(tmp_path):
+def test_a_callback_that_unfreezes_repeats_that_in_set_state_or_is_refused(tmp_path, caplog):
     class Unfreeze(dd.Callback):
         every, is_done = 4, False
 
@@ -103,6 +107,7 @@ def test_a_callback_that_unfreezes_repeats_that_in_set_state_or_the_resume_is_re
     with pytest.raises(ValueError, match="'a' had been compiled again by step 5"):
         run_of(tmp_path, frozen_heads)[0].train(7)
     assert_identical(program(tmp_path, 7), program(None, 7))
+    assert "afresh" not in caplog.text
 
 
 def test_restoring_the_best_between_phases_is_not_repeated_in_the_second(tmp_path):
@@ -116,7 +121,21 @@ def test_restoring_the_best_between_phases_is_not_repeated_in_the_second(tmp_pat
 
     program(tmp_path, 5)
     program(tmp_path, 7)
-    assert_identical(program(tmp_path, 9), program(None, 9))
+    expected = program(None, 9)
+    for _ in range(2):  # The second run finds it finished.
+        assert_identical(program(tmp_path, 9), expected)
+
+
+def test_lora_that_a_restarted_program_enables_is_restored_before_an_evaluation(tmp_path):
+    def evaluation(trains_on):
+        trainer, models = run_of(tmp_path, frozen_heads)
+        trainer.train(2)
+        add_lora(models)
+        if trains_on:
+            trainer.train(4)
+        return trainer.evaluate(HELD_OUT)
+
+    assert evaluation(trains_on=True) == evaluation(trains_on=False)
 
 
 def test_a_new_rate_is_used_and_told_and_a_callbacks_rate_is_kept(tmp_path, caplog):
@@ -168,7 +187,10 @@ class Programs(stateful.RuleBasedStateMachine):
         self.plain, self.disturbed = self.start(None), self.start(self.folder.name)
 
     def start(self, directory):
-        return run_of(directory, lambda: heads("adam", names="a"), checkpoint_every=2)
+        models = built(strategy_of(1), frozen_heads)
+        options = {"policy": dd.policies.cycle(), "checkpoint_every": 2}
+        self.data = shuffled()
+        return dd.Trainer(models, self.data, directory=directory, **options), models
 
     def do(self, action):
         self.program.append(action)
@@ -183,15 +205,20 @@ class Programs(stateful.RuleBasedStateMachine):
         until = self.step = self.step + steps
         self.do(lambda trainer, _: trainer.train(until))
 
-    @stateful.rule()
-    def freeze(self):
-        self.do(lambda _, models: setattr(trunk_of(models), "trainable", False))
+    @stateful.rule(is_frozen=strategies.booleans())
+    def freeze(self, is_frozen):
+        self.do(lambda _, models: setattr(trunk_of(models), "trainable", not is_frozen))
 
-    @stateful.rule(rate=strategies.sampled_from([1e-3, 1e-1]), unfreezes=strategies.booleans())
-    def compile(self, rate, unfreezes):
-        if unfreezes:
-            self.do(lambda _, models: setattr(trunk_of(models), "trainable", True))
-        self.do(lambda _, models: compile_again(models, rate))
+    @stateful.rule(
+        rate=strategies.sampled_from([1e-3, 1e-1]), names=strategies.sampled_from(["ab", "a", "b"])
+    )
+    def compile(self, rate, names):
+        self.do(lambda _, models: compile_again(models, rate, names))
+
+    @stateful.precondition(lambda self: self.step)
+    @stateful.rule()
+    def shrink_weights(self):
+        self.do(lambda _, models: trunk_of(models).kernel.assign(trunk_of(models).kernel * 0.5))
 
     @stateful.rule()
     def scale_rate(self):
@@ -199,7 +226,7 @@ class Programs(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def evaluate(self):
-        self.disturbed[0].evaluate(HELD_OUT)
+        self.disturbed[0].evaluate(self.data)
 
     @stateful.rule()
     def restart(self):
