@@ -35,6 +35,12 @@ class Job:
 
     Raises:
         ValueError: A field is given that this kind of job does not use, or both steps and epochs.
+
+    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> data = [(np.ones((4, 3), "f"), np.ones((4, 1), "f"))]
+    >>> dd.Job({"a": model}, data, train=True, epochs=3).epochs
+    3
     """
 
     registry: Mapping[str, Any]

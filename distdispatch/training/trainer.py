@@ -116,7 +116,9 @@ class Trainer:
         picker = Picker(registry, policy, seed, has_losses=True, picks_per_step=picks_per_step)
         self._picker, self._state, self._hook_states = picker, RunState(picker), HookStates()
         self._tasks = [as_task(name, target) for name, target in registry.items()]
-        variables = (variable for task in self._tasks for variable in task.variables)
+        variables = [variable for task in self._tasks for variable in task.variables]
+        # A model that is not built yet shows its scope only through its optimizer.
+        variables = variables or [v for t in self._tasks for o in t.optimizers for v in o.variables]
         self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
         self._is_chief = self._replicas.place[0] == 0
         self._exchange = Exchange(self._replicas)

@@ -118,7 +118,7 @@ def test_an_unbuilt_model_is_built_from_its_first_batch_and_resumes(mode, tmp_pa
         expected["a"].train_on_batch(*batch)
     for until in (1, 4):
         models = built(mode["strategy"], unbuilt)
-        dd.Trainer(models, batches, directory=tmp_path, **mode).train(until)
+        dd.Trainer(models, batches, directory=tmp_path, **mode | {"strategy": None}).train(until)
     assert_close(state_of(models), state_of(expected))
 
 

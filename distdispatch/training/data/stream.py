@@ -4,6 +4,7 @@ import abc
 import collections
 import logging
 import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -17,6 +18,8 @@ from distdispatch.training.data.reading import Read, ReadingThread
 _logger = logging.getLogger("distdispatch")
 SKIPS = "is read again from its start on resume, which is exact only if it repeats its batches"
 _POLL_SECONDS = 0.05
+# A source that is only slow finishes its step, and a second Ctrl-C still finds `train` running.
+_GRACE_SECONDS = 1.0
 
 # What users pass is told apart at run time: a dataset, a PyDataset, any iterable or sequence of
 # batches, or a function from an InputContext to one of those.
@@ -68,7 +71,7 @@ class Stream(abc.ABC):
         """Returns the next batch, or None at the end.
 
         Raises:
-            Cancelled: `cancelled()` turned true while the source was busy.
+            Cancelled: `cancelled()` turned true, and the source stayed busy for a second more.
         """
 
     @abc.abstractmethod
@@ -157,8 +160,11 @@ class SourceStream(Stream):
         first = self._waiting[0]
         if not isinstance(first, Read):
             return self._waiting.popleft()
+        deadline = math.inf
         while not first.done.wait(_POLL_SECONDS):
             if cancelled is not None and cancelled():
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if time.monotonic() >= deadline:
                 raise Cancelled(f"{self.label} has not given its next batch yet.")
         self._waiting.popleft()
         return first.result()

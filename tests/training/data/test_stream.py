@@ -69,7 +69,8 @@ def test_a_saved_place_lies_before_every_batch_that_was_not_trained(kind, action
 
 
 @pytest.mark.parametrize("kind", ["generator", "dataset", "sharded"])
-def test_a_blocked_read_can_be_given_up_and_loses_nothing(kind):
+def test_a_blocked_read_can_be_given_up_and_loses_nothing(kind, monkeypatch):
+    monkeypatch.setattr("distdispatch.training.data.stream._GRACE_SECONDS", 0)
     gate = threading.Event()
 
     def rows():
@@ -90,6 +91,15 @@ def test_a_blocked_read_can_be_given_up_and_loses_nothing(kind):
     while (batch := stream.next()) is not None:
         before.append(batch)
     assert np.concatenate(tf.nest.flatten([list(b) for b in before]), None).tolist() == [0, 1, 2]
+
+
+def test_a_read_that_is_only_slow_is_not_given_up():
+    def rows():
+        is_asked.wait(30)
+        yield ROWS[1]
+
+    is_asked = threading.Event()
+    assert stream_of(rows(), repeats=False).next(lambda: is_asked.set() or True) is not None
 
 
 def test_the_error_of_a_requested_read_comes_with_its_batch():
