@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ("calls", "steps", "soak", "threads", "fusing", "bandit", "cluster")
+NAMES = (
+    "calls",
+    "steps",
+    "soak",
+    "threads",
+    "fusing",
+    "bandit",
+    "cluster",
+    "checkpoints",
+    "records",
+)
 
 named, flags = sys.argv[1:2], sys.argv[2:]
 if named and named[0] not in NAMES:
