@@ -151,6 +151,19 @@ def flat_caller(function: ConcreteFunction) -> Callable[[list[tf.Tensor]], Seque
     return call
 
 
+def keep_outputs_on_their_devices() -> None:
+    """Call it last in a function being traced.
+
+    TensorFlow passes each output through an Identity without a device. That lands on the default
+    one, so an output of GPU:1 would be copied there and back.
+    """
+
+    def device_of(op: tf.Operation) -> str:
+        return str(op.device or (op.inputs[0].device if op.type == "Identity" else ""))
+
+    tf.compat.v1.get_default_graph()._add_device_to_stack(device_of)
+
+
 def keep_thread_state() -> None:
     """Lets the calling pool thread keep its Python thread state after a py_function returns.
 

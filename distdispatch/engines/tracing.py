@@ -31,6 +31,7 @@ class Trace:
             supply = iter(tensors)
             leaves = [next(supply) if _is_spec(leaf) else leaf for leaf in self._leaves]
             self._output = function(*tf.nest.pack_sequence_as(signature, leaves))
+            tf_compat.keep_outputs_on_their_devices()
             return tensors_in(self._output)
 
         with tracing_lock:
