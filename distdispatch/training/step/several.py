@@ -4,32 +4,30 @@ Python strings the stages together. Each is traced for one entry or for one part
 and never for a combination of picks.
 """
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.devices.batches import Batch, on_host
+from distdispatch.compat import optimizers as optimizers_compat
+from distdispatch.devices.batches import on_host
 from distdispatch.engines.replicated import Replicated
 from distdispatch.engines.tracing import Trace, specs_of
 from distdispatch.text import listing
-from distdispatch.training.step import optimizers, outcome, surgery, update
+from distdispatch.training.step import optimizers, outcome, several_stages, surgery, update
 from distdispatch.training.step.launcher import Launcher, Ready
-from distdispatch.training.step.packing import Packing
 from distdispatch.training.step.setting import Setting
+from distdispatch.training.step.several_stages import Table, Tensors, flat, rows_of
 from distdispatch.training.step.shards import Shards
 from distdispatch.training.step.stages import all_sum
 from distdispatch.training.step.step import Step
 from distdispatch.training.step.tasks import Task, Variable, unique
 from distdispatch.training.step.update import Part
-
-# A gradient for each replica in this process, by the id of its variable.
-Copies: TypeAlias = dict[int, list[tf.Tensor]]
-# For each variable of a part, its gradient on each replica.
-Table: TypeAlias = list[list[tf.Tensor]]
 
 
 class Combined(NamedTuple):
@@ -59,6 +57,36 @@ def check_entries(tasks: Sequence[Task]) -> None:
                 )
 
 
+class _Route(NamedTuple):
+    """A part that a pick trains, and the places of its gradients among all of that pick's."""
+
+    part: Part
+    places: list[int]
+
+
+@dataclasses.dataclass
+class _Pile:
+    """One part's gradients, on their way through a step.
+
+    Attributes:
+        picks: The places in the step of the picks that train it.
+        is_contested: Whether surgery acts on it.
+        tensors: The picks' gradients so far, added up unless it is contested. Later, their sums.
+        squares: The squared norm of the combined gradient, once that is known.
+    """
+
+    part: Part
+    picks: list[int] = dataclasses.field(default_factory=list)
+    is_contested: bool = False
+    tensors: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    squares: tf.Tensor | None = None
+
+    def take(self) -> list[tf.Tensor]:
+        """Hands over the tensors, so that their memory is free once they have been used."""
+        tensors, self.tensors = self.tensors, []
+        return tensors
+
+
 class SeveralPicks:
     def __init__(self, setting: Setting, combine: surgery.Combine, seed: int) -> None:
         self._setting, self._combine, self._seed = setting, combine, seed
@@ -66,6 +94,8 @@ class SeveralPicks:
         self._slots = range(len(self._replicas.ids))
         self._traces: dict[Hashable, Trace] = {}
         self._variables: dict[Trace, list[Variable]] = {}
+        self._routes: dict[Trace, list[_Route]] = {}
+        self._zeros: dict[Trace, list[tf.Tensor]] = {}
 
     def launcher(self, step: Step) -> Launcher:
         return Launcher(step, functools.partial(self._trace_pick, step))
@@ -73,114 +103,111 @@ class SeveralPicks:
     def forget_traces(self) -> None:
         """Lets go of the optimizers that entries had before they changed."""
         self._traces.clear()
+        self._routes.clear()
 
     def run(self, number: int, steps: Sequence[Step], batches: Sequence[Ready]) -> Combined:
         """Does step `number`, with an entry and a batch for each pick."""
-        trained = [self._variables[ready.trace] for ready in batches]
-        parts, takers = self._parts(steps, trained)
+        piles = self._piles(steps, batches)
+        contested = [pile for pile in piles.values() if pile.is_contested]
+        scale = 1 / len(steps) if self._combine == "mean" else 1.0
+        with on_host():
+            outcomes = [self._pick(*pick, piles) for pick in zip(steps, batches, strict=True)]
+            gram = self._operate(contested, number, len(steps)) if contested else None
+            squares = self._update(steps, list(piles.values()), scale)
+        norms = np.zeros(len(steps))
+        for pile, square in zip(piles.values(), squares, strict=True):
+            norms[pile.picks] += square
+        read = (result.numpy() for result in outcomes)
+        return Combined(list(map(outcome.with_norm, read, np.sqrt(norms))), gram)
+
+    def _piles(self, steps: Sequence[Step], batches: Sequence[Ready]) -> dict[Hashable, _Pile]:
+        piles: dict[Hashable, _Pile] = {}
         compares = self._combine not in ("sum", "mean")
-        contested = [
-            part
-            for part in parts
-            if compares and len({steps[pick] for pick in takers[part.key]}) > 1
-        ]
-        apart = {id(variable) for part in contested for variable in part.variables}
-        outcomes, carried, separate = self._gradients(steps, batches, apart)
+        for pick, (step, ready) in enumerate(zip(steps, batches, strict=True)):
+            for part, _ in self._routes_of(step, ready.trace):
+                pile = piles.setdefault(part.key, _Pile(part))
+                pile.picks.append(pick)
+                pile.is_contested |= compares and step is not steps[pile.picks[0]]
+        return piles
 
-        weights = np.full(len(steps), 1 / len(steps) if self._combine == "mean" else 1.0)
-        summed, squares, gram = {}, {}, None
-        if compares:
-            tables, gram = self._compare(contested, takers, separate)
-            weights = surgery.pick_weights(self._combine, gram, seed=self._seed, step=number)
-            for part in contested:
-                mine = tf.constant(weights[takers[part.key]])
-                table, squares[part.key] = self._call(_mix, part, tables.pop(part.key), mine)
-                summed.update(zip(map(id, part.variables), table, strict=True))
-        for part in (part for part in parts if part.key not in squares):
-            table, squares[part.key] = self._call(_total, part, _take(carried, part))
-            summed.update(zip(map(id, part.variables), table, strict=True))
+    def _pick(self, step: Step, ready: Ready, piles: dict[Hashable, _Pile]) -> tf.Tensor:
+        """Adds one pick's gradients to the piles, and returns its outcome."""
+        routes, carried = self._routes[ready.trace], list(self._zeros[ready.trace])
+        for part, places in routes:
+            if not (pile := piles[part.key]).is_contested:
+                for place, tensor in zip(places, pile.take(), strict=False):
+                    carried[place] = tensor
+        with step.blamed():
+            result, *gradients = step.run(ready.trace, ready.inputs + carried)
+        for part, places in routes:
+            piles[part.key].tensors += (gradients[place] for place in places)
+        return result
 
-        with self._replicas.on(0):
-            numbers = tf.concat([*outcomes, *squares.values()], 0).numpy()
-        *read, rest = np.split(numbers, np.cumsum([len(one) for one in outcomes]))
-        scale = weights[0] if self._combine == "mean" else 1.0
-        found = dict(zip(squares, rest * scale**2, strict=True))
-        self._apply(steps, parts, summed, found, scale)
-        norms = [
-            np.sqrt(sum(found[part.key] for part in parts if pick in takers[part.key]))
-            for pick in range(len(steps))
-        ]
-        return Combined(list(map(outcome.with_norm, read, norms)), gram)
-
-    def _parts(
-        self, steps: Sequence[Step], trained: Sequence[Sequence[Variable]]
-    ) -> tuple[list[Part], dict[Hashable, list[int]]]:
-        """Returns the parts that the picks train, and the picks that train each."""
-        parts: dict[Hashable, Part] = {}
-        takers: dict[Hashable, list[int]] = {}
-        for pick, (step, variables) in enumerate(zip(steps, trained, strict=True)):
-            for part in self._updates.parts(step.task.optimizer, variables):
-                parts.setdefault(part.key, part)
-                takers.setdefault(part.key, []).append(pick)
-        return list(parts.values()), takers
-
-    def _gradients(
-        self, steps: Sequence[Step], batches: Sequence[Ready], apart: set[int]
-    ) -> tuple[list[tf.Tensor], Copies, list[Copies]]:
-        """Returns the outcomes, the sums over the picks, and each pick's gradients of `apart`."""
-        outcomes: list[tf.Tensor] = []
-        carried: Copies = {}
-        separate: list[Copies] = []
-        for step, (trace, inputs) in zip(steps, batches, strict=True):
-            variables = self._variables[trace]
-            before = [
-                t for v in variables for t in carried.pop(id(v), None) or self._zeros(v.dtype)
-            ]
-            with step.blamed():
-                result, table = trace.as_output(step.run(trace, inputs + before))
-            del before
-            outcomes.append(result)
-            separate.append({})
-            for key, copies in zip(map(id, variables), table, strict=True):
-                (separate[-1] if key in apart else carried)[key] = copies
-        return outcomes, carried, separate
-
-    def _compare(
-        self, parts: Sequence[Part], takers: dict[Hashable, list[int]], separate: Sequence[Copies]
-    ) -> tuple[dict[Hashable, list[Table]], np.ndarray]:
-        """Sums each pick's gradients over the replicas, and returns them with their Gram matrix."""
-        tables, blocks = {}, []
-        for part in parts:
-            mine = [_take(separate[pick], part) for pick in takers[part.key]]
-            tables[part.key], block = self._call(_products, part, mine)
+    def _operate(self, piles: Sequence[_Pile], number: int, count: int) -> np.ndarray:
+        """Combines the picks' gradients by weights from their Gram matrix, which it returns."""
+        blocks, gram = [], np.zeros((count, count))
+        for pile in piles:
+            block, *pile.tensors = self._call(several_stages.products, pile.part, pile.take())
             blocks.append(block)
-        gram = np.zeros((len(separate), len(separate)))
-        for part, block in zip(parts, blocks, strict=True):
-            gram[np.ix_(takers[part.key], takers[part.key])] += block.numpy()
-        return tables, gram
+        for pile, block in zip(piles, blocks, strict=True):
+            gram[np.ix_(pile.picks, pile.picks)] += block.numpy()
+        weights = surgery.pick_weights(self._combine, gram, seed=self._seed, step=number)
+        for pile in piles:
+            pile.squares, *pile.tensors = self._call(
+                several_stages.mix, pile.part, pile.take(), tf.constant(weights[pile.picks])
+            )
+        return gram
 
-    def _apply(
-        self,
-        steps: Sequence[Step],
-        parts: Sequence[Part],
-        summed: Copies,
-        squares: dict[Hashable, float],
-        scale: float,
-    ) -> None:
+    def _update(self, steps: Sequence[Step], piles: Sequence[_Pile], scale: float) -> np.ndarray:
+        """Moves the variables. Returns each pile's squared norm, before any clipping."""
         given = unique(step.task.optimizer for step in steps)
         scalers = list(filter(None, map(optimizers.scaler_of, given)))
-        norm = tf.constant(np.sqrt(sum(squares.values())), tf.float64)
-        if not scalers or np.isfinite(norm):
-            applied = update.as_applied(parts)
-            for part in applied:
-                own = sum(squares[other.key] for other in parts if other.mover is part.mover)
-                numbers = tf.constant([own, scale], tf.float64)
-                self._call(_move, part, _take(summed, part), numbers)
-            inner = map(optimizers.without_scaler, given)
-            for optimizer in unique([*(part.mover for part in applied), *inner]):
+        movers = unique(pile.part.mover for pile in piles)
+        # These need the norm or the gradients of all parts before any part can move.
+        waiting = [
+            mover
+            for mover in movers
+            if scalers or mover.global_clipnorm or not optimizers_compat.works_by_variable(mover)
+        ]
+        factor = [] if scale == 1 else [tf.constant(scale, tf.float64)]
+        for pile in (pile for pile in piles if not pile.is_contested):
+            if pile.part.mover in waiting:
+                stage, arguments = several_stages.total, []
+            else:
+                stage, arguments = several_stages.total_and_move, factor
+            pile.squares, *pile.tensors = self._call(stage, pile.part, pile.take(), *arguments)
+        squares = scale**2 * np.array([pile.squares.numpy() for pile in piles])
+        if not scalers or np.isfinite(squares.sum()):
+            for mover in movers:
+                is_its = [pile.part.mover is mover for pile in piles]
+                left = [pile for pile in itertools.compress(piles, is_its) if pile.tensors]
+                self._move(left, squares[is_its].sum(), factor)
+            for optimizer in unique([*movers, *map(optimizers.without_scaler, given)]):
                 self._on_each(self._updates.finish, optimizer)
         for scaler in scalers:
-            self._on_each(self._updates.adjust_scale, scaler, norm)
+            self._on_each(self._updates.adjust_scale, scaler, tf.constant(np.sqrt(squares.sum())))
+        return squares
+
+    def _move(self, piles: Sequence[_Pile], squares: float, factor: Tensors) -> None:
+        """Moves one optimizer's parts, whose gradients have this squared norm between them."""
+        copies: dict[int, Tensors] = {}
+        for pile in piles:
+            columns = zip(*rows_of(pile.take(), len(pile.part.variables)), strict=True)
+            copies.update(zip(map(id, pile.part.variables), columns, strict=True))
+        for part in update.as_applied([pile.part for pile in piles]):
+            sums = flat(zip(*(copies.pop(id(v)) for v in part.variables), strict=True))
+            self._call(several_stages.move, part, sums, tf.constant(squares, tf.float64), *factor)
+
+    def _routes_of(self, step: Step, trace: Trace) -> list[_Route]:
+        if trace not in self._routes:
+            variables = self._variables[trace]
+            column = {id(variable): place for place, variable in enumerate(variables)}
+            starts = [slot * len(variables) for slot in self._slots]
+            self._routes[trace] = [
+                _Route(part, [start + column[id(v)] for start in starts for v in part.variables])
+                for part in self._updates.parts(step.task.optimizer, variables)
+            ]
+        return self._routes[trace]
 
     def _trace_pick(self, step: Step, specs: Shards, is_sharded: bool) -> Trace:
         """Traces a function that adds an entry's gradients to those of earlier picks."""
@@ -197,128 +224,43 @@ class SeveralPicks:
             for slot, (_, changes) in enumerate(summed):
                 with replicas.on(slot):
                     stages.settle(slot, changes)
-            mine = zip((t.gradients.packs for t in terms), _transposed(carried), strict=True)
+            mine = zip((t.gradients.packs for t in terms), carried, strict=True)
             with replicas.on(0):
-                result = tf.cast(outcome.pack(shards.rows, summed[0][0]), tf.float64)
-            return result, _transposed(add.on_all(list(mine)))
+                result = outcome.pack(shards.rows, summed[0][0])
+            return result, add.on_all(list(mine))
 
-        trace = Trace(pick, (specs, [[spec] * len(self._slots) for spec in open_specs]))
-        self._variables[trace] = variables
+        trace = Trace(pick, (specs, [open_specs] * len(self._slots)))
+        self._variables[trace], self._zeros[trace] = variables, []
+        for slot in self._slots:
+            with replicas.on(slot):
+                zeros = {dtype: tf.zeros([], dtype) for dtype in {v.dtype for v in variables}}
+            self._zeros[trace] += (zeros[variable.dtype] for variable in variables)
+        self._routes.clear()  # The trace may have found idle variables, which changes the parts.
         return trace
 
-    def _call(self, stage: Callable[..., Batch], part: Part, *arguments: Batch) -> Batch:
-        """Runs `stage(setting, part, *arguments)`, which it traces the first time."""
-        key = stage, part.key, len(arguments[0])
+    def _call(
+        self, stage: Callable[..., Tensors], part: Part, tensors: Tensors, *numbers: tf.Tensor
+    ) -> Tensors:
+        """Runs a stage for one part, and traces it the first time."""
+        key = stage, part.key, len(tensors)
         if key not in self._traces:
             function = functools.partial(stage, self._setting, part)
-            self._traces[key] = Trace(function, specs_of(arguments))
-        return self._traces[key](*arguments)
+            self._traces[key] = Trace(function, specs_of((tensors, *numbers)))
+        return self._traces[key].run_flat([*tensors, *numbers])
 
     def _on_each(
         self, work: Callable[..., None], optimizer: keras.Optimizer, *arguments: tf.Tensor
     ) -> None:
-        key, specs = (work, id(optimizer)), specs_of(arguments)
+        key = work, id(optimizer)
         if key not in self._traces:
+            specs = specs_of(arguments)
             once = Replicated.of(self._replicas, lambda slot, *a: work(slot, optimizer, *a), specs)
             self._traces[key] = Trace(lambda *a: once.on_all([a] * len(self._slots))[0], specs)
-        self._traces[key](*arguments)
-
-    @functools.cached_property
-    def _zeros(self) -> Callable[[str], list[tf.Tensor]]:
-        @functools.cache
-        def on_each_device(dtype: str) -> list[tf.Tensor]:
-            zeros = []
-            for slot in self._slots:
-                with self._replicas.on(slot):
-                    zeros.append(tf.zeros([], dtype))
-            return zeros
-
-        return on_each_device
+        self._traces[key].run_flat(list(arguments))
 
 
-def _added(slot: int, gradients: list[tf.Tensor], carried: list[tf.Tensor]) -> list[tf.Tensor]:
+def _added(slot: int, gradients: Tensors, carried: Tensors) -> Tensors:
     sums = [gradient + before for gradient, before in zip(gradients, carried, strict=True)]
     for total, gradient in zip(sums, gradients, strict=True):
         total.set_shape(gradient.shape)
     return sums
-
-
-def _summed(setting: Setting, table: Table) -> Table:
-    """Sums over the replicas. Those that share their memory get one copy between them."""
-    replicas, by_replica = setting.sums.replicas, _transposed(table)
-    if replicas.share_memory or replicas.count == 1:
-        return _transposed(all_sum(setting, by_replica)[:1])
-    packing = Packing(by_replica[0])
-
-    def reduce(slot: int, mine: list[tf.Tensor]) -> list[tf.Tensor]:
-        return packing.unpack(setting.sums.across_devices(packing.pack(mine), slot))
-
-    once = Replicated.of(replicas, reduce, [specs_of(by_replica[0])])
-    return _transposed(once.on_all([[mine] for mine in by_replica]))
-
-
-def _total(setting: Setting, part: Part, table: Table) -> tuple[Table, tf.Tensor]:
-    summed = _summed(setting, table)
-    return summed, _squares(setting, summed)
-
-
-def _products(setting: Setting, part: Part, picks: list[Table]) -> tuple[list[Table], tf.Tensor]:
-    summed = [_summed(setting, table) for table in picks]
-    blocks = []
-    with setting.sums.replicas.on(0):
-        for copies in zip(*summed, strict=True):
-            rows = tf.stack([tf.reshape(pick[0], [-1]) for pick in copies])
-            rows = rows if rows.dtype == tf.float64 else tf.cast(rows, tf.float32)
-            block = tf.matmul(rows, rows, transpose_b=True)
-            blocks.append(tf.cast(block, tf.float64))
-        return summed, tf.add_n(blocks)
-
-
-def _mix(
-    setting: Setting, part: Part, picks: list[Table], weights: tf.Tensor
-) -> tuple[Table, tf.Tensor]:
-    replicas = setting.sums.replicas
-
-    def mix(slot: int, mine: list[list[tf.Tensor]], factors: list[tf.Tensor]) -> list[tf.Tensor]:
-        terms = (map(update.scaled, alike, factors) for alike in zip(*mine, strict=True))
-        return [tf.add_n(list(some)) for some in terms]
-
-    with on_host():
-        factors = tf.unstack(weights)
-    by_replica = list(zip(*map(_transposed, picks), strict=True))
-    once = Replicated.of(replicas, mix, specs_of([list(by_replica[0]), factors]))
-    mixed = []
-    for slot, mine in enumerate(by_replica):
-        with replicas.on(slot):
-            mixed.append(once.on(slot, list(mine), factors))
-    return _transposed(mixed), _squares(setting, _transposed(mixed))
-
-
-def _move(setting: Setting, part: Part, table: Table, numbers: tf.Tensor) -> None:
-    """`numbers` holds the squared norm to clip by, and what to multiply the gradients by first."""
-    replicas, updates = setting.sums.replicas, setting.updates
-    with on_host():
-        clip = update.clip_factor(part.mover, numbers[0])
-        factor = numbers[1] if clip is None else numbers[1] * clip
-
-    def move(slot: int, gradients: list[tf.Tensor], factor: tf.Tensor) -> None:
-        updates.move(slot, part, [update.scaled(gradient, factor) for gradient in gradients])
-
-    by_replica = _transposed(table)
-    specs, is_compiled = specs_of([by_replica[0], factor]), updates.is_compiled(part.variables)
-    once = Replicated.of(replicas, move, specs, jit_compile=is_compiled)
-    once.on_all([(mine, factor) for mine in by_replica * (len(replicas.ids) // len(by_replica))])
-
-
-def _squares(setting: Setting, table: Table) -> tf.Tensor:
-    with setting.sums.replicas.on(0):
-        return update.sum_of_squares(copies[0] for copies in table)[None]
-
-
-def _take(gradients: Copies, part: Part) -> Table:
-    """Removes a part's gradients, so that their memory is free once they have been used."""
-    return [gradients.pop(id(variable)) for variable in part.variables]
-
-
-def _transposed(table: Sequence[Sequence[tf.Tensor]]) -> Table:
-    return [list(column) for column in zip(*table, strict=True)]
