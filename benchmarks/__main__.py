@@ -13,6 +13,8 @@ NAMES = (
     "cluster",
     "checkpoints",
     "records",
+    "picks",
+    "surgery",
 )
 
 named, flags = sys.argv[1:2], sys.argv[2:]
