@@ -104,6 +104,8 @@ def _special_arguments(stage: tf.data.Dataset) -> dict[str, object]:
     if kind in ("Shuffle", "Random"):
         found["seed_generator"] = tf.raw_ops.DummySeedGenerator()
         found["rerandomize_each_iteration"] = getattr(stage, "_rerandomize", None)
+    elif kind == "AssertCardinality":
+        found["cardinality"] = stage._expected_cardinality
     elif kind == "Cache":
         found["cache"] = tf.raw_ops.DummyMemoryCache()
     elif kind == "PaddedBatch":

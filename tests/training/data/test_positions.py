@@ -149,6 +149,15 @@ def test_passes_that_differ_in_other_ways_are_read_again(kind):
     assert take(opened(make(), ({**state, "taken": 5}, None)), 4) == expected[5:]
 
 
+def test_a_stated_length_after_a_shuffle_is_read_and_resumed():
+    def make():
+        return PLAIN["filtered"]().apply(tf.data.experimental.assert_cardinality(3))
+
+    expected, stream = list(map(as_lists, make().repeat().take(9))), opened(make())
+    assert take(stream, 4) == expected[:4]
+    assert take(opened(make(), stream.save()), 5) == expected[4:]
+
+
 def test_a_source_that_ends_does_so_after_a_resume_too():
     stream = opened(PLAIN["twice"](), place_after(4, PLAIN["twice"]()), repeats=False)
     assert list(map(as_lists, iter(stream.next, None))) == RELEASED["twice"]["batches"][4:6]
