@@ -290,14 +290,16 @@ class Trainer:
             is_chief=self._is_chief,
         )
         self._roster = Roster(states, steps_per_loop, make_fit)
-        self._stepper.on_trace = lambda entry: Progress(self.step).show_tracing(entry)
+        if self._is_chief:
+            self._stepper.on_trace = lambda entry: Progress(self.step).show_tracing(entry)
 
     @contextlib.contextmanager
     def _showing(self, mode: bool | str, until_step: int) -> Iterator[Hook]:
         stepper = self._stepper
         before = stepper.on_step, stepper.on_trace
         with show_progress(mode if self._is_chief else False, self.step, until_step) as progress:
-            stepper.on_step, stepper.on_trace = progress.show_step, progress.show_tracing
+            if self._is_chief:
+                stepper.on_step, stepper.on_trace = progress.show_step, progress.show_tracing
             try:
                 yield Showing(progress)
             finally:
