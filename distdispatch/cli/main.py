@@ -18,6 +18,7 @@ from distdispatch.text import printable, suggestion
 
 COMMANDS = {
     "run": "Run a recipe across the devices.",
+    "check": "Check that a recipe trains on several devices as on one.",
     "plan": "Show the mix that weights and a policy give.",
     "show": "Show where runs stand, or plot them.",
     "devices": "Show the devices that a run would use.",

@@ -1,13 +1,56 @@
-"""Assertions about replicas and picks."""
+"""Assertions about devices, replicas and picks."""
 
 import collections
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from distdispatch.text import listing
 
+if TYPE_CHECKING:
+    from distdispatch.job import Job
+
 _FEWEST_EXPECTED = 5
+
+
+def assert_same_on_any_devices(
+    build: Callable[[], "Job"],
+    *,
+    devices: int | Sequence[str] = 2,
+    steps: int = 3,
+    rtol: float = 1e-4,
+) -> None:
+    """Asserts that a job trains on several devices as it does on one.
+
+    Random draws in the entries are fixed meanwhile, so dropout alone is no difference.
+
+    Args:
+        build: Returns a `Job` that trains. It is called twice, each time in a strategy's scope and
+            after `keras.utils.set_random_seed(0)`.
+        devices: As for `dd.mirrored_strategy`.
+        steps: How many steps each entry trains.
+        rtol: The largest difference that passes, as a fraction of what a step changes.
+
+    Raises:
+        AssertionError: It names the entries and variables that differ, and the likely cause.
+        ValueError: The job does not train, or there is only one device.
+
+    Example:
+        >>> def build():
+        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        ...     return dd.Job({"a": model}, [(np.float32([[1], [2], [3]]),) * 2], train=True)
+        >>> dd.testing.assert_same_on_any_devices(build)
+    """
+    __tracebackhide__ = True
+    from distdispatch.devices.local import mirrored_strategy
+    from distdispatch.testing.comparison import compare
+
+    strategy = mirrored_strategy(devices)
+    verdicts = compare(build, strategy, steps, rtol)
+    if found := [one.explained(name) for name, one in verdicts.items() if one.variables]:
+        first = f"The job does not train on {strategy.num_replicas_in_sync} devices as on one."
+        raise AssertionError("\n".join([first, *found]))
 
 
 def assert_replicas_equal(value: Any, *, atol: float = 0.0) -> None:
