@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 
 import tensorflow as tf
 
-from distdispatch.devices.batches import TENSORS, on_host
+from distdispatch.devices.batches import TENSORS, Batch, on_host
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines.sums import Place, Sums
 
@@ -132,15 +132,15 @@ class Meetings(abc.ABC):
 
     def differs_by_replica(self, tensors: Iterable[object], but: Iterable[tf.Tensor] = ()) -> bool:
         """Whether any of `tensors` depends on the shard, other than through meetings or `but`."""
-        seen = {tensor.op for tensor in (*but, *(meeting.received for meeting in self.held))}
+        seen = {tensor.ref() for tensor in (*but, *(meeting.received for meeting in self.held))}
         waiting = [t for t in tf.nest.flatten(list(tensors), True) if tf.is_symbolic_tensor(t)]
         while waiting:
             tensor = waiting.pop()
             if tensor.graph is not self._graph or tensor.name in self._own:
                 return True
-            if tensor.op not in seen:
-                seen.add(tensor.op)
-                waiting += tensor.op.inputs
+            if tensor.ref() not in seen:
+                seen.add(tensor.ref())
+                waiting += made_from(tensor)
         return False
 
     def all_reduce(self, tensor: tf.Tensor, is_mean: bool) -> tf.Tensor:
@@ -239,8 +239,11 @@ class Host:
         joined, self._places[number], agree = self.sums.join(sent)
         if self._unlike:
             with on_host():
-                tf.cond(agree, lambda: None, lambda: tf.numpy_function(self._warn, [], []) and None)
+                tf.cond(agree, lambda: None, self._add_warning)
         return joined
+
+    def _add_warning(self) -> None:
+        tf.numpy_function(self._warn, [], [])
 
     def _warn(self) -> None:
         if self._unlike:
@@ -248,10 +251,16 @@ class Host:
             self._unlike = None
 
 
-def can_join(value: object) -> bool:
-    if isinstance(value, (tf.RaggedTensor, tf.SparseTensor)):
-        return bool(value.dtype != tf.string)  # type: ignore[attr-defined]
-    if not isinstance(value, tf.Tensor):
+def can_join(value: Batch) -> bool:
+    """Whether it is a tensor of numbers or booleans that has rows."""
+    if not isinstance(value, TENSORS):
         return False
-    dtype: tf.DType = value.dtype  # type: ignore[attr-defined]
-    return bool(value.shape.rank) and (dtype.is_floating or dtype.is_integer or dtype.is_bool)  # type: ignore[attr-defined]
+    dtype = value.dtype
+    return bool(value.shape.rank) and (dtype.is_floating or dtype.is_integer or dtype.is_bool)
+
+
+def made_from(tensor: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the tensors that a tensor's value is computed from."""
+    op = tensor.op
+    # `tf.custom_gradient`, and so each meeting, passes arguments and results through one IdentityN.
+    return [op.inputs[tensor.value_index]] if op.type == "IdentityN" else list(op.inputs)

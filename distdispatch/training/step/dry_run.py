@@ -10,6 +10,7 @@ from distdispatch.compat import graphs
 from distdispatch.compat import keras as keras_compat
 from distdispatch.devices import randomness, scopes
 from distdispatch.devices.batches import Batch, Specs
+from distdispatch.engines.meetings import made_from
 from distdispatch.engines.replicated import Recording
 from distdispatch.training.step.gradients import Layout, ShardPass
 from distdispatch.training.step.tasks import unique
@@ -83,9 +84,12 @@ def _drifting(
     own = {tensor.name for tensor in graph.inputs if tensor.name not in recording.captures}
     own |= {name for name, variable in mirrored.items() if id(variable) in seed_ids}
     for op in graph.get_operations():
-        if not (randomness.is_stateful_random(op.type) or any(t.name in own for t in op.inputs)):
+        is_random = randomness.is_stateful_random(op.type)
+        if not (is_random or any(tensor.name in own for tensor in op.inputs)):
             continue
-        own.update(tensor.name for tensor in op.outputs)
+        for tensor in op.outputs:
+            if is_random or any(source.name in own for source in made_from(tensor)):
+                own.add(tensor.name)
         for handle in graphs.written_by(op):
             own.add(handle.name)
             variable = mirrored.get(handle.name)
