@@ -8,4 +8,5 @@ BUILT_IN = {
     "augment": "one of several image augmentations per step",
     "supernet": "64 paths through shared layers, then ranked on held-out data",
     "ensemble": "one of several trained models per batch, through the Dispatcher",
+    "text": "a pretrained BERT, fine-tuned on three tasks",
 }

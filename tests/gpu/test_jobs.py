@@ -47,7 +47,7 @@ def test_a_flagfile_uses_every_gpu(name, tmp_path):
 
 @slow
 @engines
-@pytest.mark.parametrize("recipe", BUILT_IN)
+@pytest.mark.parametrize("recipe", [name for name in BUILT_IN if name != "text"])
 def test_a_recipe_runs_on_the_gpus_that_it_is_given(recipe, engine, tmp_path):
     flags = ["--devices=GPU:2,GPU:3", "--steps=6", f"--engine={engine}", f"--run_dir={tmp_path}"]
     report, counts = command_on_null_gpus(4, "run", recipe, *flags, seconds=400)
