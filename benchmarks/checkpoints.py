@@ -12,7 +12,7 @@ import distdispatch as dd
 from benchmarks import measuring
 from distdispatch.training.saving import checkpoints
 
-_EVERY, _ROUNDS = 6, 3
+_EVERY, _ROUNDS = 6, 5
 _ROWS, _TOKENS, _VOCABULARY, _WIDTH = 16, 32, 30_522, 384
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -54,6 +55,7 @@ class Checkpoints:
         self._has_begun = False
         self._placed: tuple[int, Sources, dict[str, bytes]] | None = None
         self._saved: tuple[int, list[str]] | None = None
+        self._spare: list[np.ndarray] = []  # The arrays of the last write, once it has ended.
 
     def restore(self) -> bool:
         """Takes back the newest sound checkpoint, and returns whether there was one.
@@ -96,6 +98,7 @@ class Checkpoints:
                 for rate in self._changes.rates.values():
                     rate.leave()
                 self.writer.finish()
+                self._spare = []
 
     def take_up_changes(self) -> None:
         """Restores what has appeared in the models, if the run has taken no new step yet."""
@@ -177,7 +180,9 @@ class Checkpoints:
             "hooks": self._hook_states.values,
             "owed": self._hook_states.owed,
         }
-        return manifest, [*inventory.values(), *(array for _, array in extras)]
+        values = itertools.chain(map(variables.view, inventory.variables), (a for _, a in extras))
+        spare, self._spare = self._spare, []
+        return manifest, list(variables.copied(values, spare))
 
     def _start_writing(
         self, manifest: Manifest, arrays: list[np.ndarray], positions: dict[str, bytes]
@@ -187,7 +192,7 @@ class Checkpoints:
         def write() -> None:
             sound = variables.checked(manifest["variables"], arrays)
             self.directory.write(manifest, self.writer.until_cancelled(sound), positions)
-            self._saved = moment
+            self._saved, self._spare = moment, arrays
 
         self.writer.start(write)
         if sum(array.nbytes for array in arrays) < BACKGROUND_BYTES:

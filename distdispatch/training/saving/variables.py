@@ -1,7 +1,8 @@
 """Every variable that a run has at one moment, with the records that a checkpoint keeps of them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -10,7 +11,7 @@ import tensorflow as tf
 from distdispatch.compat import layer_places
 from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices import batches, scopes
-from distdispatch.run_format import Record
+from distdispatch.run_format import Manifest, Record
 from distdispatch.training.saving.keys import keys_of
 from distdispatch.training.step.tasks import Task, unique
 
@@ -33,7 +34,7 @@ class Inventory:
         """Without `seeds`, lists the models' weights alone."""
         self.variables: list[tf.Variable] = []
         self.records: list[Record] = []
-        self.models: list[dict[str, Any]] = []
+        self.models: list[Manifest] = []
         self._indices: dict[int, int] = {}
         self._layers: list[keras.Layer] = []
         for task in tasks:
@@ -118,9 +119,23 @@ class Inventory:
 
 
 def read(variable: tf.Variable) -> np.ndarray:
+    return view(variable).copy()
+
+
+def view(variable: tf.Variable) -> np.ndarray:
+    """Returns the value on the host, where it may share the variable's memory."""
     first = scopes.copies(variable)[0]
     with tf.device(first.device):
-        return np.asarray(first.numpy(), variable.dtype.as_numpy_dtype)
+        return np.asarray(first.read_value(), variable.dtype.as_numpy_dtype)
+
+
+def copied(values: Iterable[np.ndarray], spare: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields copies, in the `spare` arrays where those fit: new memory is far slower to fill."""
+    for value, room in zip(values, itertools.chain(spare, itertools.repeat(None)), strict=False):
+        if room is None or (room.shape, room.dtype) != (value.shape, value.dtype):
+            room = np.empty(value.shape, value.dtype)
+        np.copyto(room, value)
+        yield room
 
 
 def write(variable: tf.Variable, value: np.ndarray | float) -> None:

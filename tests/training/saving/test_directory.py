@@ -7,11 +7,13 @@ import socket
 import threading
 import time
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from distdispatch import run_format
-from distdispatch.training.saving import checkpoints
-from tests.toys import assert_identical, state_of
+from distdispatch.training.saving import checkpoints, variables
+from tests.toys import assert_identical, heads, state_of
 from tests.training.runs import logged, one_head, run_of
 
 
@@ -72,6 +74,34 @@ def test_steps_go_on_during_a_write_which_holds_the_values_of_its_own_step(tmp_p
     assert waited == [True] and files_of(tmp_path) == ["2.zip", "3.zip"]
     run_format.list_checkpoints(tmp_path)[0].unlink()
     assert_identical(state_of(run_of(tmp_path, one_head)[1]), states[2])
+
+
+def test_each_checkpoint_has_its_own_values_though_their_memory_is_reused(tmp_path, on_write):
+    def note(report):
+        states[report.step] = state_of(models)
+
+    states = {}
+    trainer, models = run_of(tmp_path, lambda: heads("adam"), checkpoint_every=1, keep=4)
+    trainer.train(4, callbacks=[note])
+    for path in run_format.list_checkpoints(tmp_path):
+        trainer, models = run_of(tmp_path, lambda: heads("adam"))
+        assert_identical(state_of(models), states.pop(trainer.step))
+        path.unlink()
+    assert not states
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "bool", "string"])
+@pytest.mark.parametrize("shape", [(), (0,), (2, 3)])
+def test_a_variable_is_copied_whatever_memory_is_spare(dtype, shape):
+    def filled(number):
+        return tf.fill(shape, str(number) if dtype == "string" else tf.cast(number, dtype))
+
+    variable = tf.Variable(filled(0))
+    [first] = variables.copied([variables.view(variable)], [np.ones(5)])
+    variable.assign(filled(1))
+    np.testing.assert_array_equal(first, filled(0).numpy())
+    assert next(variables.copied([variables.view(variable)], [first])) is first
+    np.testing.assert_array_equal(first, filled(1).numpy())
 
 
 def test_a_write_that_fails_in_the_background_ends_the_run_and_is_tried_again(tmp_path, on_write):
