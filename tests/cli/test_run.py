@@ -10,6 +10,7 @@ from PIL import Image
 import distdispatch as dd
 from distdispatch.recipes import handwriting
 from tests.processes import ROOT, python
+from tests.training.runs import logged
 
 RECIPE = """
 import dataclasses, signal
@@ -53,6 +54,18 @@ def test_the_default_job_learns_digits_quietly_in_a_new_process(tmp_path):
     planned = dd.plan({"digit": 2, "parity": 1, "denoise": 1}, report["step"])
     assert report["counts"] == collections.Counter(planned)
     assert all(line.startswith(("No GPU", "step ")) for line in done.stderr.splitlines())
+
+
+@pytest.mark.slow
+def test_the_digits_job_trains_the_same_however_often_it_validates(cli, tmp_path):
+    seldom, often = (
+        cli("digits", "--steps=60", "--json", *flags).json
+        for flags in ([], ["--eval_every=20", "--run_dir=run"])
+    )
+    assert seldom["eval"] == often["eval"]
+    assert [set(line["evaluation"]) for line in logged(tmp_path / "run")] == [
+        set(often["eval"])
+    ] * 3
 
 
 def test_a_job_that_does_not_train_cannot_drop_entries(cli):

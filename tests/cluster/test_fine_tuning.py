@@ -11,7 +11,7 @@ from tests.toys import assert_close, heads, strategy_of, weights_of
 from tests.training.runs import HELD_OUT, run_of
 
 
-def fine_tune(strategy, folder):
+def fine_tune(strategy, folder, engine):
     worker = strategy.cluster_resolver.task_id if strategy.cluster_resolver else 0
     own = folder / f"worker-{worker}"
     own.mkdir(parents=True)
@@ -23,7 +23,9 @@ def fine_tune(strategy, folder):
     validation = dd.Validation(HELD_OUT, every=2, monitor=score, mode="max", patience=2)
     for end in ({"until_step": 5}, {"epochs": 9}):
         build = functools.partial(heads, metrics=["mae"])
-        trainer, models = run_of(folder / "run", build, strategy, validation=validation)
+        trainer, models = run_of(
+            folder / "run", build, strategy, validation=validation, engine=engine
+        )
         callbacks = [
             keras.callbacks.ReduceLROnPlateau("val_a/mae", 0.5, 1, min_delta=9),
             keras.callbacks.ModelCheckpoint(own / "last.weights.h5", save_weights_only=True),
@@ -37,14 +39,16 @@ def fine_tune(strategy, folder):
 
 
 @isolated
-def on_workers(folder):
-    return dd.testing.run_workers(functools.partial(fine_tune, folder=folder), 2, timeout=150)
+def on_workers(folder, engine):
+    work = functools.partial(fine_tune, folder=folder, engine=engine)
+    return dd.testing.run_workers(work, 2, timeout=150)
 
 
 @pytest.mark.slow
-def test_workers_reach_the_chiefs_decisions_and_only_it_writes(tmp_path):
-    _, expected, _, _ = fine_tune(strategy_of(2), tmp_path / "local")
-    workers = on_workers(tmp_path / "cluster")
+@pytest.mark.parametrize("engine", ["py_function", "graph"])
+def test_workers_reach_the_chiefs_decisions_and_only_it_writes(engine, tmp_path):
+    _, expected, _, _ = fine_tune(strategy_of(2), tmp_path / "local", engine)
+    workers = on_workers(tmp_path / "cluster", engine)
     for report, best, started, _ in workers:
         assert (report.step, report.best["step"]) == (8, 4)
         assert report.learning_rates["a"] == pytest.approx(0.01 / 8)

@@ -1,3 +1,4 @@
+import errno
 import math
 import shutil
 
@@ -92,6 +93,26 @@ def test_a_kill_takes_the_best_back_to_that_of_the_checkpoint(tmp_path, no_rescu
     shutil.rmtree(tmp_path / "best")
     with pytest.raises(FileNotFoundError, match="have been removed"):
         trainer.restore_best()
+
+
+def test_a_full_disk_leaves_the_earlier_best_whole_and_the_validation_owed(tmp_path, monkeypatch):
+    def fill_disk(arrays):
+        yield next(iter(arrays))
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def write(path, manifest, arrays, positions, write=run_format.write_checkpoint):
+        write(path, manifest, fill_disk(arrays) if "best" in manifest else arrays, positions)
+
+    trainer, models = scripted(tmp_path, [1, 2])
+    trainer.train(2)
+    expected, fresh = weights_of(models), one_head()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(run_format, "write_checkpoint", write)
+        trainer.train(4)
+    assert len(list(tmp_path.glob("best/checkpoints/*"))) == 1
+    dd.load_into(fresh["a"], tmp_path / "best")
+    assert_identical(weights_of(fresh), expected)
+    assert scripted(tmp_path, [1, 2])[0].train(4).best["step"] == 4
 
 
 def test_a_misspelt_monitor_loses_neither_the_steps_nor_the_validation(tmp_path):
