@@ -22,7 +22,7 @@ POLICIES = {
 def run(policy: dd.policies.Policy, seed: int) -> dict[str, float]:
     keras.utils.set_random_seed(seed)
     job = digits.job()
-    assert isinstance(job.registry, dd.Registry)
+    assert isinstance(job.registry, dd.Registry) and isinstance(job.data, dict)
     digit = job.registry["digit"]
     head = keras.layers.Dense(10, "softmax")(digit.get_layer("trunk_out").output)
     noise = keras.Model(digit.input, head)

@@ -3,13 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from distdispatch.policies import Policy
 from distdispatch.training.hooks.validation import Validation
 from distdispatch.training.step.surgery import Combine
 
 if TYPE_CHECKING:
+    from distdispatch import Objective, Result
+    from distdispatch.training.data.sources import Data
     from distdispatch.training.hooks.roster import AnyCallback
     from distdispatch.weights.source import Sources
 
@@ -43,17 +45,17 @@ class Job:
     3
     """
 
-    registry: Mapping[str, Any]
-    data: Any
+    registry: "Mapping[str, Callable[..., object] | Objective]"
+    data: "Data"
     _: dataclasses.KW_ONLY
     train: bool = False
     steps: int | None = None
     policy: Policy | None = None
-    eval_data: Any = None
-    on_result: Callable[[Any], Any] | None = None
+    eval_data: "Data | None" = None
+    on_result: "Callable[[Result], object] | None" = None
     combine: str = "concat"
     callbacks: Sequence["AnyCallback"] = ()
-    on_finish: Callable[[Path | None], Mapping[str, Mapping[str, Any]] | None] | None = None
+    on_finish: Callable[[Path | None], Mapping[str, Mapping[str, object]] | None] | None = None
     picks_per_step: int = 1
     combine_gradients: Combine = "sum"
     epochs: float | None = None

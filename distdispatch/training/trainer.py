@@ -1,14 +1,12 @@
 """Picks one entry per step and trains it across all devices."""
 
 import contextlib
-import copy
-import functools
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
+import keras
 import tensorflow as tf
 
 from distdispatch.checks import one_of, whole_number
@@ -19,23 +17,18 @@ from distdispatch.engines import ENGINES
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
-from distdispatch.training import WHEN_EXHAUSTED, rates, signals
-from distdispatch.training.data.sources import open_streams
+from distdispatch.training import WHEN_EXHAUSTED, signals
+from distdispatch.training.data.sources import Data, open_streams
 from distdispatch.training.data.stream import Cancelled, Stream
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.hooks.base import Hook
 from distdispatch.training.hooks.callbacks import StatefulHook
-from distdispatch.training.hooks.keras_callbacks import Fit
-from distdispatch.training.hooks.records import Logging, Saving, Showing
-from distdispatch.training.hooks.roster import AnyCallback, Roster
-from distdispatch.training.hooks.schedule import Schedule
-from distdispatch.training.hooks.validation import Validating, Validation
-from distdispatch.training.hooks.windows import Means
-from distdispatch.training.reporting.log import History
-from distdispatch.training.reporting.progress import Progress, show_progress
+from distdispatch.training.hooks.lineup import Lineup
+from distdispatch.training.hooks.roster import AnyCallback
+from distdispatch.training.hooks.validation import Validation
+from distdispatch.training.objective import Objective
 from distdispatch.training.reporting.report import Best, Metrics, Report
 from distdispatch.training.run_state import RunState
-from distdispatch.training.saving.best import BestWeights
 from distdispatch.training.saving.checkpoints import Checkpoints
 from distdispatch.training.saving.directory import RunDirectory
 from distdispatch.training.saving.hook_states import HookStates
@@ -43,6 +36,7 @@ from distdispatch.training.saving.init_from import initialize
 from distdispatch.training.step.surgery import Combine, checked_combine
 from distdispatch.training.step.tasks import as_task
 from distdispatch.training.stepper import StepOptions, Stepper
+from distdispatch.training.stopping import Stopping
 from distdispatch.weights.source import Sources
 
 _logger = logging.getLogger("distdispatch")
@@ -86,8 +80,8 @@ class Trainer:
 
     def __init__(
         self,
-        registry: Mapping[str, Any],
-        data: Any,
+        registry: Mapping[str, keras.Model | Objective],
+        data: Data,
         *,
         strategy: tf.distribute.Strategy | None = None,
         policy: Policy | None = None,
@@ -120,7 +114,6 @@ class Trainer:
         # A model that is not built yet shows its scope only through its optimizer.
         variables = variables or [v for t in self._tasks for o in t.optimizers for v in o.variables]
         self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
-        self._is_chief = self._replicas.place[0] == 0
         self._exchange = Exchange(self._replicas)
         update = {
             "picks_per_step": picker.picks_per_step,
@@ -156,17 +149,28 @@ class Trainer:
         )
         self._stepper = Stepper(self._tasks, streams, picker, self._state, self._exchange, options)
         self._thread = signals.StepThread()
-        self._stop_requested, self._signal, self._span_stop = False, 0, 0
+        self._stopping = Stopping(self._stepper.set_stopping, self._exchange)
+        self._span_stop = 0
         self._checkpoints: Checkpoints | None = None
         if directory is not None:
             self._checkpoints = Checkpoints(
-                RunDirectory(directory, keep, self._is_chief),
+                RunDirectory(directory, keep, is_chief=self._replicas.place[0] == 0),
                 *(self._tasks, self._stepper.seeds, streams, picker, self._state),
                 *(self._hook_states, self._exchange, update),
             )
         if not (self._checkpoints and self._checkpoints.restore()) and init_from is not None:
             initialize(self._tasks, init_from)
-        self._set_up_hooks(steps_per_loop, checkpoint_every, validation)
+        self._hooks = Lineup(
+            *(self._tasks, self._stepper, self._state, self._hook_states, self._exchange),
+            lengths=self._lengths,
+            steps_per_loop=steps_per_loop,
+            checkpoints=self._checkpoints,
+            checkpoint_every=checkpoint_every,
+            validation=validation,
+            validate=self._validate,
+            request_stop=self.request_stop,
+        )
+        self._schedule = self._hooks.schedule
 
     @property
     def step(self) -> int:
@@ -214,29 +218,27 @@ class Trainer:
             until_step = self._lengths.steps_for(epochs, self._picker.picks_per_step)
         until_step = whole_number("until_step", until_step)
         with self._thread.held(), contextlib.ExitStack() as stack:
-            users = self._roster.hooks_for(callbacks, self)
+            users = self._hooks.roster.hooks_for(callbacks, self)
             cadences = sorted({hook.every for hook in users if hook.every})
             self._exchange.require_same(
                 {"until_step": until_step, "the callbacks' cadences": cadences},
                 "Ask all for the same steps.",
             )
-            self._signal = 0
-            self._set_stopping(False)
+            self._stopping.clear()
             if self._checkpoints:
                 stack.enter_context(self._checkpoints.in_use())
-            stack.enter_context(signals.catching_signals(self._on_signal))
-            shown = stack.enter_context(self._showing(progress, until_step))
-            self._schedule.begin([*self._first_hooks, shown, *users, *self._last_hooks])
+            stack.enter_context(signals.catching_signals(self._stopping.on_signal))
+            stack.enter_context(self._hooks.around(users, progress, until_step))
             self._run(until_step, users)
-        if self._signal:
+        if self._stopping.signal:
             if self._checkpoints:
                 _logger.info("Saved step %d. Run it again to go on from there.", self.step)
-            raise signals.exit_for(self._signal)
+            raise signals.exit_for(self._stopping.signal)
         if self._schedule.broken_pipe:
             raise self._schedule.broken_pipe
-        return self._report(self._schedule.loop["means"])
+        return self._hooks.report(self._schedule.loop["means"])
 
-    def evaluate(self, data: Any) -> Metrics:
+    def evaluate(self, data: Data) -> Metrics:
         """Returns `{name: {metric: value}}` over one pass of `data`. It may omit entries.
 
         Raises:
@@ -253,62 +255,19 @@ class Trainer:
         Raises:
             RuntimeError: The Trainer does not validate, or has no best yet.
         """
-        if self._validating is None:
+        if self._hooks.validating is None:
             raise RuntimeError("restore_best needs a Trainer with validation=dd.Validation(...).")
         self._take_up_new_weights()
-        return self._validating.restore_best()
+        return self._hooks.validating.restore_best()
 
     def request_stop(self) -> None:
         """Makes `train` save and return after the current step. Any thread may call it."""
-        self._set_stopping(True)
-
-    def _set_up_hooks(
-        self, steps_per_loop: int, checkpoint_every: int, validation: Validation | None
-    ) -> None:
-        states, checkpoints = self._hook_states, self._checkpoints
-        self._schedule = schedule = Schedule(steps_per_loop, self._state, states, self._report)
-        self._first_hooks: list[Hook] = []
-        self._last_hooks: list[Hook] = []
-        if checkpoints:
-            self._last_hooks.append(Saving(checkpoints, checkpoint_every, self._stepper.refresh))
-        self._validating: Validating | None = None
-        self._history: History | None = None
-        if validation is not None:
-            best = BestWeights(self._tasks, checkpoints, self._exchange)
-            validate = functools.partial(self._validate, validation.data)
-            self._validating = Validating(validation, validate, best, states, self._exchange)
-            self._first_hooks.append(self._validating)
-        if checkpoints and self._is_chief:
-            self._history = History(checkpoints.directory.path)
-            self._first_hooks.append(Logging(self._history, self._state, lambda: schedule.loop))
-        make_fit = functools.partial(
-            Fit,
-            self._tasks,
-            validation.every if validation else steps_per_loop,
-            self.request_stop,
-            has_validation=validation is not None,
-            is_chief=self._is_chief,
-        )
-        self._roster = Roster(states, steps_per_loop, make_fit)
-        if self._is_chief:
-            self._stepper.on_trace = lambda entry: Progress(self.step).show_tracing(entry)
-
-    @contextlib.contextmanager
-    def _showing(self, mode: bool | str, until_step: int) -> Iterator[Hook]:
-        stepper = self._stepper
-        before = stepper.on_step, stepper.on_trace
-        with show_progress(mode if self._is_chief else False, self.step, until_step) as progress:
-            if self._is_chief:
-                stepper.on_step, stepper.on_trace = progress.show_step, progress.show_tracing
-            try:
-                yield Showing(progress)
-            finally:
-                stepper.on_step, stepper.on_trace = before
+        self._stopping.request()
 
     def _run(self, until_step: int, users: list[Hook]) -> None:
         """Runs one call of `train`, which may be one that a restarted program has behind it."""
         stateful = [hook for hook in users if isinstance(hook, StatefulHook)]
-        until_step = self._end_of_call(until_step, stateful)
+        until_step = self._hooks.end_of_call(until_step, stateful)
         self._take_up_changes()
         has_finished = False
         with contextlib.ExitStack() as stack:
@@ -328,7 +287,7 @@ class Trainer:
                 self._exchange.blame_peers(error)
                 self._rescue(error)
                 raise
-            has_finished = not (self._signal or self._schedule.broken_pipe)
+            has_finished = not (self._stopping.signal or self._schedule.broken_pipe)
 
     def _advance(self, until_step: int, has_callbacks: bool) -> None:
         """Runs a span of steps, then the hooks that are due, and so on."""
@@ -336,8 +295,8 @@ class Trainer:
         if self._checkpoints:
             self._take_up_changes()
             self._checkpoints.go_on(has_callbacks)
-        if self._history:
-            self._history.rewind(self.step)
+        if self._hooks.history:
+            self._hooks.history.rewind(self.step)
         schedule.call_due()
         while not self._agree_to_stop() and goes_on and self.step < until_step:
             schedule.before_span()
@@ -358,26 +317,12 @@ class Trainer:
             if self._checkpoints:
                 self._checkpoints.note_step(self.step)
 
-    def _end_of_call(self, until_step: int, stateful: list[StatefulHook]) -> int:
-        """Returns `until_step`, or the step at which this call has run out of patience before."""
-        stops = [step for hook in stateful if (step := hook.stopped_at) is not None]
-        if self._validating and self._validating.has_run_out:
-            stops.append(self.step)
-        end: int = min(self._exchange.share(min([until_step, *stops])))
-        if end == self.step < until_step:
-            _logger.warning("The run stopped early at step %d. Raise the patience to go on.", end)
-        return end
-
     def _agree_to_stop(self) -> bool:
-        has_run_out = self._validating is not None and self._validating.has_run_out
-        stops = self._stop_requested or has_run_out or self._schedule.broken_pipe is not None
-        wishes, numbers = zip(*self._exchange.share([stops, self._signal]), strict=True)
-        self._signal = max(*numbers, self._signal)
-        return any(wishes)
+        return self._stopping.is_agreed(self._hooks.wants_to_stop)
 
     def _rescue(self, error: BaseException) -> None:
         """Saves the sound steps before an error. A second Ctrl-C asks not to wait for that."""
-        is_impatient = isinstance(error, KeyboardInterrupt) and self._signal
+        is_impatient = isinstance(error, KeyboardInterrupt) and self._stopping.signal
         if is_impatient or not (self._checkpoints and self._stepper.is_sound and self.step):
             return
         if not self._replicas.in_cluster:
@@ -398,30 +343,12 @@ class Trainer:
             if self._checkpoints:
                 self._checkpoints.take_up_new_weights()
 
-    def _held_out(self, data: Any) -> Mapping[str, Stream]:
+    def _held_out(self, data: Data) -> Mapping[str, Stream]:
         return open_streams(data, self._picker.names, self._replicas, repeats=False, must_end=True)
 
-    def _validate(self, data: Any) -> Metrics:
+    def _validate(self, validation: Validation) -> Metrics:
         """Raises `Cancelled` after Ctrl-C or SIGTERM, which must not wait for a long pass."""
-        streams = self._held_out(data)
-        return self._thread.run(lambda: self._stepper.evaluate(streams, lambda: self._signal != 0))
-
-    def _report(self, means: Means) -> Report:
-        validating = self._validating
-        return Report(
-            self.step,
-            self.counts,
-            evaluation=copy.deepcopy(validating.evaluation_at(self.step) if validating else None),
-            epochs=self._lengths.passes(self.counts),
-            learning_rates=rates.learning_rates(self._tasks),
-            best=validating.best if validating else None,
-            **copy.deepcopy(means),
+        streams, stopping = self._held_out(validation.data), self._stopping
+        return self._thread.run(
+            lambda: self._stepper.evaluate(streams, lambda: stopping.signal != 0)
         )
-
-    def _on_signal(self, number: int) -> None:
-        self._signal = number
-        self._set_stopping(True)
-
-    def _set_stopping(self, stopping: bool) -> None:
-        self._stop_requested = stopping
-        self._stepper.set_stopping(stopping)

@@ -23,23 +23,25 @@ class PythonStream(SourceStream):
     def __init__(self, label: str, repeats: bool, source: Source) -> None:
         super().__init__(label, repeats, may_block=type(source) not in (list, tuple))
         self._source = source
-        self._is_indexed = isinstance(source, keras.utils.PyDataset)
-        self._fingerprint = "PyDataset" if self._is_indexed else feeder.outline(source)
-        if self._is_indexed or feeder.is_seekable(source):
+        self._indexed: keras.utils.PyDataset | None = (
+            source if isinstance(source, keras.utils.PyDataset) else None
+        )
+        self._fingerprint = feeder.outline(source) if self._indexed is None else "PyDataset"
+        if self._indexed is not None or feeder.is_seekable(source):
             self._fingerprint += f", length {self.length}"
         self._go_to(taken=0, epoch=0, offset=0)
 
     @property
     def length(self) -> float | None:
-        if self._is_indexed:
-            return math.inf if self._source.num_batches is None else int(self._source.num_batches)
+        if self._indexed is not None:
+            return math.inf if self._indexed.num_batches is None else int(self._indexed.num_batches)
         return feeder.length_of(self._source)
 
     def caveat(self) -> str | None:
         if not feeder.has_order(self._source):
             return "is filled by threads in no fixed order, so a resume goes on with new batches"
-        if self._is_indexed:
-            shuffles = type(self._source).on_epoch_end is not keras.utils.PyDataset.on_epoch_end
+        if self._indexed is not None:
+            shuffles = type(self._indexed).on_epoch_end is not keras.utils.PyDataset.on_epoch_end
             return "resumes exactly only if its on_epoch_end is seeded" if shuffles else None
         return None if feeder.is_seekable(self._source) else SKIPS
 
@@ -59,12 +61,13 @@ class PythonStream(SourceStream):
             is_folded = self.repeats and length and length != math.inf
             place = divmod(taken, int(length or 1)) if is_folded else (0, taken)
         epoch, offset = place
-        is_seekable = self._is_indexed or feeder.is_seekable(self._source)
+        is_seekable = self._indexed is not None or feeder.is_seekable(self._source)
         if is_seekable and epoch is not None and offset is not None:
             self._forget_waiting()
-            for _ in range(epoch if self._is_indexed else 0):
-                self._source.on_epoch_begin()
-                self._source.on_epoch_end()
+            if self._indexed is not None:
+                for _ in range(epoch):
+                    self._indexed.on_epoch_begin()
+                    self._indexed.on_epoch_end()
             self._go_to(taken, epoch, offset)
         elif feeder.has_order(self._source):
             while self.taken < taken and self._waiting and self.next() is not None:
@@ -103,15 +106,15 @@ class PythonStream(SourceStream):
                 return None
             if not self._offset or not feeder.is_restartable(self._source):
                 raise self._cannot_restart()
-            if self._is_indexed:
-                self._source.on_epoch_end()
+            if self._indexed is not None:
+                self._indexed.on_epoch_end()
             self._batches, self._epoch, self._offset = None, self._epoch + 1, 0
             self._epoch_starts.append((self._epoch, self._batches_read))
 
     def _open(self, start: int) -> Iterator[Item]:
-        if not self._is_indexed:
+        if self._indexed is None:
             return feeder.read_from(self._source, start * feeder.is_restartable(self._source))
-        source = self._source
+        source = self._indexed
         source.on_epoch_begin()
         size = source.num_batches
         indices = itertools.count(start) if size is None else range(start, size)

@@ -1,7 +1,8 @@
 """Turns the user's `data` into a stream for each entry."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -16,16 +17,19 @@ from distdispatch.training.data.dataset_stream import DatasetStream
 from distdispatch.training.data.python_stream import PythonStream
 from distdispatch.training.data.stream import ShardedStream, Source, Stream
 
+# A source, or a function that returns a worker's shard as one.
+Openable: TypeAlias = Source | Callable[[tf.distribute.InputContext], Source]
+Data: TypeAlias = Openable | Mapping[str, Openable]
+
 
 def open_streams(
-    data: Source | Mapping[str, Source],
+    data: Data,
     names: Sequence[str],
     replicas: Replicas,
     *,
     repeats: bool,
     required: Iterable[str] = (),
     must_end: bool = False,
-    is_saved: bool = False,
 ) -> dict[str, Stream]:
     """Returns `{entry: stream}`. Entries that share a source share one stream."""
 
@@ -35,7 +39,7 @@ def open_streams(
             return DatasetStream(label, repeats, source, shards, is_trained=not must_end)
         return PythonStream(label, repeats, source)
 
-    def opened(source: Source, label: str) -> Stream:
+    def opened(source: Openable, label: str) -> Stream:
         if not callable(source) or isinstance(source, Iterable):
             return stream_of(source, label, replicas.count)
         worker, workers = replicas.place

@@ -5,9 +5,10 @@ import collections
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import keras
 import tensorflow as tf
 
 from distdispatch.devices import batches
@@ -21,9 +22,7 @@ _POLL_SECONDS = 0.05
 # A source that is only slow finishes its step, and a second Ctrl-C still finds `train` running.
 _GRACE_SECONDS = 1.0
 
-# What users pass is told apart at run time: a dataset, a PyDataset, any iterable or sequence of
-# batches, or a function from an InputContext to one of those.
-Source: TypeAlias = Any
+Source: TypeAlias = tf.data.Dataset | keras.utils.PyDataset | Iterable[Batch]
 State: TypeAlias = dict[str, Any]  # JSON
 IsCancelled: TypeAlias = Callable[[], bool]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ class Attributes:
         self._changed: set[str] = set()
         self._first = self._plain()
 
-    def save(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def save(self) -> tuple[dict[str, object], list[np.ndarray]]:
         """Returns JSON, and the arrays that it refers to."""
         for name, (text, arrays) in self._plain().items():
             first_text, first_arrays = self._first.get(name, ("", []))
@@ -27,7 +26,7 @@ class Attributes:
                 state[name] = _encoded(vars(self._owner)[name], arrays)
         return state, arrays
 
-    def restore(self, state: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
+    def restore(self, state: dict[str, object], arrays: Sequence[np.ndarray]) -> None:
         for name, encoded in state.items():
             self._changed.add(name)
             value, present = _decoded(encoded, arrays), vars(self._owner).get(name)
@@ -50,7 +49,7 @@ class Attributes:
         return plain
 
 
-def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
+def _encoded(value: object, arrays: list[np.ndarray]) -> object:
     """Raises TypeError for what is not data, such as a file or a model."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -63,12 +62,12 @@ def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
         return {"dict": [_encoded(list(pair), arrays) for pair in value.items()]}
     if type(value) is list:
         return [_encoded(part, arrays) for part in value]
-    if type(value) in (tuple, set):
+    if type(value) is tuple or type(value) is set:
         return {type(value).__name__: _encoded(list(value), arrays)}
     raise TypeError(type(value))
 
 
-def _decoded(value: Any, arrays: Sequence[np.ndarray]) -> Any:
+def _decoded(value: object, arrays: Sequence[np.ndarray]) -> object:
     if isinstance(value, list):
         return [_decoded(part, arrays) for part in value]
     if not isinstance(value, dict):

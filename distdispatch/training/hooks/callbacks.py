@@ -40,11 +40,11 @@ class Callback:
         if every is not None:
             self.every = every
 
-    def __call__(self, report: Report) -> Any:
+    def __call__(self, report: Report) -> object:
         """Does the callback's work."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, report).")
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         """Returns what the checkpoint should keep, as values that JSON can hold."""
         return None
 
@@ -71,7 +71,7 @@ class StatefulHook(Hook):
     name: str
     every: int
 
-    def __init__(self, callback: Any, name: str, generation: int, states: "HookStates") -> None:
+    def __init__(self, callback: object, name: str, generation: int, states: "HookStates") -> None:
         self.callback, self.name, self.generation = callback, name, generation
         self._states = states
 
@@ -121,14 +121,14 @@ class CallbackHook(StatefulHook):
         self._claim()["state"] = as_json(self.callback.get_state(), self.callback)
 
 
-def as_json(state: object, callback: object) -> Any:
+def as_json(state: object, callback: object) -> object:
     """Returns a copy of `state` as it will come back from a checkpoint.
 
     Raises:
         TypeError: JSON cannot hold it.
     """
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if not hasattr(value, "__array__"):
             raise TypeError(f"it holds a {type(value).__name__}")
         return value.__array__().tolist()

@@ -7,7 +7,6 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 from keras import callbacks
@@ -42,10 +41,10 @@ class Fit:
         self.tasks, self.steps_per_epoch, self.request_stop = tasks, steps_per_epoch, request_stop
         self.has_validation, self.is_chief = has_validation, is_chief
         self.model: keras.Model = model_of(tasks)
-        self.logs: dict[str, Any] = {}
+        self.logs: dict[str, object] = {}
         self._step_of_logs: int | None = None
 
-    def logs_for(self, report: Report) -> dict[str, Any]:
+    def logs_for(self, report: Report) -> dict[str, object]:
         """Returns one dict for each step, so that a callback sees what earlier ones have added."""
         if self._step_of_logs != report.step:
             self._step_of_logs = report.step
@@ -132,7 +131,7 @@ class KerasHook(StatefulHook):
             self.callback.on_train_end(self._fit.logs)
 
     def _keep_state(self) -> None:
-        state: dict[str, Any] = {"epoch": self._epoch, "monitor": self._monitor}
+        state: dict[str, object] = {"epoch": self._epoch, "monitor": self._monitor}
         if hasattr(self.callback, "set_state"):
             state["own"] = as_json(self.callback.get_state(), self.callback)
         else:

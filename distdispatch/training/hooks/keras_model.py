@@ -2,7 +2,6 @@
 
 import types
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -30,7 +29,7 @@ class Entries(keras.Model):
         self.built = True
 
     @property
-    def optimizer(self) -> Any:
+    def optimizer(self) -> keras.Optimizer | types.SimpleNamespace:
         """The only optimizer, or all of them in the form of a `MultiOptimizer`."""
         optimizers = rates.with_rates(self._tasks())
         return (
@@ -48,7 +47,7 @@ class Entries(keras.Model):
             )
         inventory.assign(enumerate(weights))
 
-    def save(self, filepath: str, *args: Any, **options: Any) -> None:
+    def save(self, filepath: str, *args: object, **options: object) -> None:
         self.joined().save(filepath, *args, **options)
 
     def joined(self) -> keras.Model:

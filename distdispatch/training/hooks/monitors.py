@@ -3,7 +3,6 @@
 import numbers
 import re
 import statistics
-from typing import Any
 
 from distdispatch.text import listing
 from distdispatch.training.reporting.report import Metrics
@@ -18,7 +17,7 @@ _RISING = re.compile(
 )
 
 
-def flattened(metrics: Metrics, prefix: str = "") -> dict[str, Any]:
+def flattened(metrics: Metrics, prefix: str = "") -> dict[str, object]:
     """Returns `{"ENTRY/METRIC": value}`, with the entries' mean loss under "loss"."""
     flat = {
         f"{prefix}{entry}/{metric}": value
@@ -30,7 +29,7 @@ def flattened(metrics: Metrics, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def value_of(monitor: str, values: dict[str, Any]) -> float:
+def value_of(monitor: str, values: dict[str, object]) -> float:
     """Returns the monitored number.
 
     Raises:
@@ -38,12 +37,12 @@ def value_of(monitor: str, values: dict[str, Any]) -> float:
     """
     if monitor not in values:
         raise ValueError(f"monitor={monitor!r} names nothing. Choose from {listing(values, 40)}.")
-    if not isinstance(values[monitor], numbers.Real):
+    if not isinstance(value := values[monitor], numbers.Real):
         raise ValueError(
             f"monitor={monitor!r} has several values. Monitor a metric that has one, or give "
             "dd.Validation a function of the evaluation."
         )
-    return float(values[monitor])
+    return float(value)
 
 
 def direction(monitor: str) -> str:

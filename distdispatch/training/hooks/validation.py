@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from distdispatch.checks import one_of, whole_number
 from distdispatch.training.hooks import monitors
@@ -13,6 +13,7 @@ from distdispatch.training.reporting.report import Best, Metrics, Report
 
 if TYPE_CHECKING:
     from distdispatch.devices.cluster.messages import Exchange
+    from distdispatch.training.data.sources import Data
     from distdispatch.training.saving.best import BestWeights
     from distdispatch.training.saving.hook_states import HookStates
 
@@ -40,7 +41,7 @@ class Validation:
     500
     """
 
-    data: Any
+    data: "Data"
     _: dataclasses.KW_ONLY
     every: int
     monitor: str | Callable[[Metrics], float] | None = None

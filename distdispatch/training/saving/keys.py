@@ -6,15 +6,14 @@ model is built again. A key drops such numbers, and counts a layer among its lik
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from distdispatch.run_format import Record
+from distdispatch.run_format import Manifest, Record
 
 _NUMBER = re.compile(r"_\d+(?=/|_|$)")
 
 
-def keys_of(records: Sequence[Record], models: Sequence[Mapping[str, Any]]) -> list[str]:
+def keys_of(records: Sequence[Record], models: Sequence[Manifest]) -> list[str]:
     """Returns a distinct key for each record, from a manifest's `variables` and `models`."""
     placed: dict[int, str] = {}
     for key, index in model_keys(records, models):
@@ -23,9 +22,7 @@ def keys_of(records: Sequence[Record], models: Sequence[Mapping[str, Any]]) -> l
     return list(_counted(keys))
 
 
-def model_keys(
-    records: Sequence[Record], models: Sequence[Mapping[str, Any]]
-) -> Iterator[tuple[str, int]]:
+def model_keys(records: Sequence[Record], models: Sequence[Manifest]) -> Iterator[tuple[str, int]]:
     """Yields (key, record's index) for every model's weights. A shared weight has several keys."""
     for root, model in zip(_counted([f"model/{m['entry']}" for m in models]), models, strict=True):
         paths: dict[tuple[str, ...], str] = {(): root}
