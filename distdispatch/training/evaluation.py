@@ -48,7 +48,10 @@ def evaluate(
 def unchanged(variables: Sequence[Variable]) -> Iterator[None]:
     """Puts back seeds and statistics, which a loss function changes even when it is evaluated."""
     copies = [c for v in variables if not scopes.storage(v).trainable for c in scopes.copies(v)]
-    before = [copy.read_value() for copy in copies]
+    before = []
+    for copy in copies:
+        with tf.device(copy.device):
+            before.append(copy.read_value())
     try:
         yield
     finally:
