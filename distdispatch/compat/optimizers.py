@@ -38,7 +38,7 @@ def works_by_variable(optimizer: keras.Optimizer) -> bool:
     kind, base = type(optimizer), keras.Optimizer
     plain_steps = (base._backend_update_step, keras.optimizers.Nadam._backend_update_step)
     return (
-        all(getattr(kind, name) is getattr(base, name) for name in _WHOLE_STEP_METHODS)
+        _applies_as_keras_does(optimizer)
         and kind._backend_update_step in plain_steps
         and not (optimizer.gradient_accumulation_steps or optimizer.use_ema)
         and not any(map(takes_its_gradient, optimizer._trainable_variables))
@@ -63,6 +63,21 @@ def on_one_device(optimizers: Sequence[keras.Optimizer]) -> Iterator[None]:
 
 def without_loss_scale(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
     return replaced([(optimizer, "loss_scale_factor", None)])
+
+
+def with_one_rate(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
+    """Evaluates a schedule once for an update.
+
+    Weight decay would do so for each variable, and a branch in it makes the host wait for a GPU.
+    """
+    schedule = optimizer._learning_rate
+    is_schedule = isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule)
+    if not (is_schedule and _applies_as_keras_does(optimizer)):
+        return contextlib.nullcontext()
+    is_pure = type(schedule) is keras.optimizers.schedules.CosineDecay
+    with _branches_as_selections() if is_pure else contextlib.nullcontext():
+        rate = optimizer.learning_rate
+    return replaced([(optimizer, "_get_current_learning_rate", lambda: rate)])
 
 
 def apply_to_part(
@@ -124,6 +139,26 @@ def family(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
     for inner in inner_optimizers(optimizer):
         yield from family(inner)
     yield optimizer
+
+
+def _applies_as_keras_does(optimizer: keras.Optimizer) -> bool:
+    kind, base = type(optimizer), keras.Optimizer
+    return all(getattr(kind, name) is getattr(base, name) for name in _WHOLE_STEP_METHODS)
+
+
+def _branches_as_selections() -> contextlib.AbstractContextManager[None]:
+    """Makes Keras's `cond` compute both sides and select one, in the graph being traced alone."""
+    module, graph = tf.__internal__.smart_cond, tf.compat.v1.get_default_graph()
+    branch = module.smart_cond
+
+    def select(
+        pred: tf.Tensor, true_fn: Callable[[], object], false_fn: Callable[[], object], **name: str
+    ) -> object:
+        if tf.compat.v1.get_default_graph() is not graph:
+            return branch(pred, true_fn, false_fn, **name)
+        return tf.where(pred, true_fn(), false_fn())
+
+    return replaced([(module, "smart_cond", select)])
 
 
 def _is_rate(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:

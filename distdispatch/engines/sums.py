@@ -52,7 +52,12 @@ class Sums:
         replicas = self.replicas
         token = replicas.component(self._device_token, slot)
         hint = "nccl" if replicas.on_gpus and local.has_nccl() else "auto"
-        return [self._all_reduce(t, replicas.count, self._group_key, token, hint) for t in tensors]
+        sums: list[tf.Tensor] = []
+        for tensor in tensors:
+            # A cast waits for its turn, or all the wider copies would be held at once.
+            with tf.control_dependencies([] if tensor.dtype in _SUMMED_DTYPES else sums[-1:]):
+                sums.append(self._all_reduce(tensor, replicas.count, self._group_key, token, hint))
+        return sums
 
     def total(self, values: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
         """Sums each replica's list of tensors, and returns the sums on each replica's device."""

@@ -63,6 +63,40 @@ def dropout_masks(strategy):
     return table.numpy()
 
 
+def whole_batch(strategy):
+    """Losses that need every row, in one update, on uneven and empty shards."""
+
+    def synchronised():
+        return [keras.layers.BatchNormalization(synchronized=True)]
+
+    def ranking(batch):
+        scores, targets = dd.whole_batch((models["b"](batch[0]), batch[1]))
+        return tf.reduce_logsumexp(scores * tf.reverse(targets, [0]))
+
+    def cubed_mean(y, p):
+        return tf.reduce_mean(y - p) ** 3
+
+    with strategy.scope():
+        models = heads(lambda: keras.optimizers.SGD(0.1), middle=synchronised, loss=cubed_mean)
+        objective = dd.Objective(ranking, trains=models["b"], optimizer=models["b"].optimizer)
+    entries = {"compiled": models["a"], "objective": objective}
+    trainer = dd.Trainer(entries, dataset(), policy=dd.policies.cycle(), picks_per_step=2)
+    trainer.train(4)
+    return [
+        *weights_of(models),
+        *(scores["loss"] for scores in trainer.evaluate(dataset()).values()),
+    ]
+
+
+def state_after_draws_and_statistics(strategy):
+    def middle():
+        return [keras.layers.Dropout(0.5), keras.layers.BatchNormalization()]
+
+    models = built(strategy, heads, "adam", names="a", middle=middle)
+    dd.Trainer(models, dataset()).train(4)
+    return state_of(models)
+
+
 def sharded(strategy, directory, stops):
     def shard(context):
         rows = tf.data.Dataset.from_tensor_slices(arrays(rows=23))
@@ -111,6 +145,8 @@ def everything(strategy, folder, cases):
         "dispatching": [dispatching(strategy, engine) for engine in ("py_function", "graph")],
         "table": sparse_table(strategy),
         "masks": dropout_masks(strategy),
+        "whole batch": whole_batch(strategy),
+        "state": state_after_draws_and_statistics(strategy),
         "unbroken": sharded(strategy, folder / "unbroken", [9]),
         "resumed": sharded(strategy, folder / "resumed", [3, 9]),
         "refusals": refusals(strategy, folder),

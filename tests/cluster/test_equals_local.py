@@ -66,6 +66,19 @@ def test_workers_draw_different_dropout_masks(cluster):
     assert len(np.unique(cluster.workers[0]["masks"], axis=0)) == cluster.count
 
 
+def test_losses_on_the_whole_batch_equal_those_of_one_device(cluster):
+    expected = scenarios.whole_batch(strategy_of(1))
+    for worker in cluster.workers:
+        assert_close(worker["whole batch"], expected)
+
+
+def test_workers_keep_equal_weights_seeds_and_statistics(cluster):
+    chief, *others = (worker["state"] for worker in cluster.workers)
+    for state in others:
+        assert_identical(state, chief)
+    assert_close(chief, scenarios.state_after_draws_and_statistics(strategy_of(cluster.count)))
+
+
 def test_own_shards_resume_exactly_and_evaluate_every_example_once(cluster):
     for worker in cluster.workers:
         state, (in_shards, whole) = worker["resumed"]

@@ -25,12 +25,23 @@ from tests.gpu.null_gpus import counted
 __all__ = [
     "command_on_null_gpus",
     "counted",
+    "engines",
     "on_null_gpus",
     "python_on_null_gpus",
     "run_on_null_gpus",
+    "slow_cases",
 ]
 
 _SECONDS = 120
+
+
+def slow_cases(*cases):
+    """Marks parameters as slow. A case takes seconds, so `make test` runs few of each kind."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.slow) for row in rows]
+
+
+engines = pytest.mark.parametrize("engine", ["py_function", *slow_cases("graph")])
 
 
 def on_null_gpus(count, *, seconds=_SECONDS):

@@ -11,9 +11,8 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
-from tests.gpu.cases import counted, on_null_gpus
+from tests.gpu.cases import counted, engines, on_null_gpus, slow_cases
 
-engines = pytest.mark.parametrize("engine", ["py_function", "graph"])
 X = np.arange(1, 11, dtype=np.float32).reshape(5, 2)
 
 
@@ -31,7 +30,7 @@ def dense():
 
 
 @engines
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
+@pytest.mark.parametrize("wrap", [lambda f: f, *slow_cases(tf.function)], ids=["eager", "function"])
 @on_null_gpus(4)
 def test_shards_go_straight_to_their_own_gpus_and_nothing_to_the_others(engine, wrap):
     strategy = dd.mirrored_strategy(["GPU:2", "GPU:3"])
@@ -236,7 +235,7 @@ def test_xla_compiles_an_entry_for_each_gpu():
     assert counts.launches[:2].all()
 
 
-@pytest.mark.parametrize("per_example", [False, True])
+@pytest.mark.parametrize("per_example", [False, *slow_cases(True)])
 @on_null_gpus(2)
 def test_random_choice_runs_in_a_model_and_in_a_pipeline(per_example):
     def choice():

@@ -9,7 +9,9 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
+from tests.cluster import scenarios
 from tests.gpu.cases import counted, on_null_gpus, python_on_null_gpus, run_on_null_gpus
+from tests.gpu.replicas import seen_by_each_replica
 from tests.toys import arrays, built, dataset, heads
 
 pytestmark = pytest.mark.slow
@@ -61,6 +63,20 @@ def test_training_sums_with_nccl_and_never_in_int32_and_resumes(tmp_path):
     for steps, counts in on_workers(training, folder=tmp_path):
         assert steps == [(0, 3), (3, 6)] * 3
         assert counts.sums[:2].min() >= 18 and not counts.int32_sums.any()
+
+
+def meeting(strategy):
+    with counted() as counts:
+        scenarios.whole_batch(strategy)
+        scenarios.state_after_draws_and_statistics(strategy)
+        scenarios.sparse_table(strategy)
+    return seen_by_each_replica(strategy), counts
+
+
+def test_replicas_meet_for_the_whole_batch_and_each_has_its_own_id():
+    for worker, (seen, counts) in enumerate(on_workers(meeting)):
+        assert seen == [(2 * worker + slot, 10 + slot, [2 * worker + slot]) for slot in (0, 1)]
+        assert counts.sums[:2].all() and not counts.int32_sums.any()
 
 
 @pytest.mark.parametrize(("gpus", "kind", "replicas"), [(4, "GPU", 4), (1, "CPU", 2)])

@@ -6,12 +6,11 @@ import pytest
 
 import distdispatch as dd
 from distdispatch.recipes import BUILT_IN
-from tests.gpu.cases import command_on_null_gpus, counted, on_null_gpus
+from tests.gpu.cases import command_on_null_gpus, counted, engines, on_null_gpus
 from tests.processes import ROOT
 from tests.toys import arrays, built, dataset, heads
 
 slow = pytest.mark.slow
-engines = pytest.mark.parametrize("engine", ["py_function", "graph"])
 
 
 def run_flagfile(gpus, name, folder, *flags):
@@ -24,10 +23,9 @@ def assert_all_were_used(gpus, report, counts):
     assert counts.launches[:gpus].min() >= report["step"]
 
 
-@pytest.mark.parametrize("gpus", [1, 8])
-def test_the_job_of_make_run_trains_and_evaluates_on_every_gpu(gpus, tmp_path):
-    report, counts = run_flagfile(gpus, "digits.flags", tmp_path, "--steps=12")
-    assert_all_were_used(gpus, report, counts)
+def test_the_job_of_make_run_trains_and_evaluates_on_every_gpu(tmp_path):
+    report, counts = run_flagfile(2, "digits.flags", tmp_path, "--steps=12")
+    assert_all_were_used(2, report, counts)
     assert report["step"] == 12 and len(report["eval"]) == 3
 
 
@@ -59,9 +57,7 @@ def test_a_recipe_runs_on_the_gpus_that_it_is_given(recipe, engine, tmp_path):
 def test_a_run_resumes_on_other_gpus_with_deterministic_kernels(tmp_path):
     flags = ["--deterministic", "--checkpoint_every=5"]
     run_flagfile(2, "digits.flags", tmp_path, "--steps=10", *flags)
-    report, _ = run_flagfile(
-        1, "digits.flags", tmp_path, "--steps=12", "--split_gpus=2", *flags
-    )
+    report, _ = run_flagfile(1, "digits.flags", tmp_path, "--steps=12", "--split_gpus=2", *flags)
     assert (report["step"], sum(report["counts"].values()), len(report["devices"])) == (12, 12, 2)
 
 

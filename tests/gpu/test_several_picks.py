@@ -33,9 +33,8 @@ def test_mixed_precision_trains_on_the_chosen_gpus_alone(combine, engine, jit_co
     assert not counts.allocations[:2].any()
 
 
-@pytest.mark.parametrize(
-    ("picks", "clipnorm"), [(6, None), pytest.param(2, 1.0, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("picks", "clipnorm"), [(6, None), (2, 1.0)])
 @on_null_gpus(2)
 def test_a_sum_is_reduced_once_and_held_twice_whatever_the_picks(picks, clipnorm):
     with dd.mirrored_strategy().scope():

@@ -9,11 +9,11 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
-from tests.gpu.cases import counted, on_null_gpus
+from tests.gpu.cases import counted, engines, on_null_gpus, slow_cases
+from tests.gpu.replicas import counts_of_a_step, seen_by_each_replica
 from tests.toys import arrays, built, dataset, heads
 
-engines = pytest.mark.parametrize("engine", ["py_function", "graph"])
-slow = pytest.mark.slow
+graph_first = pytest.mark.parametrize("engine", ["graph", *slow_cases("py_function")])
 BATCH = arrays(rows=8)
 
 
@@ -23,10 +23,18 @@ def compiled(*layers, shape=(3,), dtype=None, optimizer="sgd", **options):
     return model
 
 
+def source_for(engine, *batches):
+    """The graph engine loops inside the graph only over a dataset."""
+    if engine != "graph":
+        return list(batches)
+    with tf.device("CPU:0"):
+        return tf.data.Dataset.from_tensor_slices(tuple(map(np.stack, zip(*batches, strict=True))))
+
+
 def trains_and_evaluates(model, batch=BATCH, steps=3, **options):
     """Returns what the GPUs did meanwhile."""
     with counted() as counts:
-        trainer = dd.Trainer({"a": model}, [batch], **options)
+        trainer = dd.Trainer({"a": model}, source_for(options.get("engine"), batch), **options)
         assert trainer.train(steps).counts == {"a": steps}
         assert "loss" in trainer.evaluate([batch])["a"]
     return counts
@@ -36,10 +44,17 @@ def all_sum(x):
     return tf.distribute.get_replica_context().all_reduce("SUM", x)
 
 
+@engines
+@on_null_gpus(4, seconds=60)
+def test_one_trace_gives_each_gpu_its_own_id_variables_and_rows(engine):
+    seen = seen_by_each_replica(dd.mirrored_strategy(), engine)
+    assert seen == [(replica, 10 + replica, [replica]) for replica in range(4)]
+
+
 # No hangs
 
 
-@engines
+@graph_first
 @on_null_gpus(2, seconds=60)
 def test_uneven_and_empty_shards_train_and_evaluate(engine):
     models = built(dd.mirrored_strategy(), heads, "adam", metrics=["mae"])
@@ -67,7 +82,7 @@ def test_a_model_with_its_own_train_step(engine):
 
 
 @engines
-@pytest.mark.parametrize("rows", [10, 99_999])
+@pytest.mark.parametrize("rows", [99_999, *slow_cases(10)])
 @on_null_gpus(2, seconds=60)
 def test_a_model_that_is_only_an_embedding(engine, rows):
     with dd.mirrored_strategy().scope():
@@ -85,30 +100,36 @@ def test_an_error_on_one_gpu_is_raised_and_a_new_trainer_works(engine):
         with strategy.scope():
             model = compiled(keras.layers.Dense(1))
 
-            def loss(x, flags):
+            def loss(batch):
+                x, flags = batch
                 with tf.control_dependencies([tf.Assert(flags[0] == 1, ["a bad row"])]):
                     return tf.square(model(tf.identity(x)))[:, 0]
 
             objective = dd.Objective(loss, trains=model, optimizer=keras.optimizers.SGD())
         batches = [(BATCH[0][:2], np.int32(row)) for row in ([1, 1], flags)]
-        return dd.Trainer({"a": objective}, batches, engine=engine)
+        return dd.Trainer({"a": objective}, source_for(engine, *batches), engine=engine)
 
     for flags in ([1, 0], [0, 1]):
         with pytest.raises(tf.errors.InvalidArgumentError, match="a bad row"):
             trainer_on(flags).train(4)
         assert trainer_on([1, 1]).train(4).step == 4
+    trainer = trainer_on([1, 1])
+    for flags in ([1, 0], [0, 1]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="a bad row"):
+            trainer.evaluate([(BATCH[0][:2], np.int32(flags))])
+        assert trainer.evaluate([(BATCH[0][:2], np.int32([1, 1]))]) and trainer.train(2).step == 2
 
 
 @engines
 @pytest.mark.parametrize(
-    "entry",
-    [tf.identity, tf.function(tf.sin), tf.function(all_sum)],
+    "make",
+    [*slow_cases(lambda: tf.identity, lambda: tf.function(tf.sin)), lambda: tf.function(all_sum)],
     ids=["plain", "traced", "summing"],
 )
 @on_null_gpus(2, seconds=60)
-def test_a_dispatcher_may_feed_a_trainer_through_a_generator(engine, entry):
+def test_a_dispatcher_may_feed_a_trainer_through_a_generator(engine, make):
     strategy = dd.mirrored_strategy()
-    dispatch = dd.Dispatcher({"augment": entry}, strategy=strategy)
+    dispatch = dd.Dispatcher({"augment": make()}, strategy=strategy)
 
     def batches():
         for _ in range(3):
@@ -137,11 +158,13 @@ def test_a_callback_may_wait_for_a_dispatcher_on_another_thread(engine):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: [dd.mirrored_strategy(2)] * 2,
         lambda: [dd.mirrored_strategy(2), dd.mirrored_strategy(3)],
-        lambda: [tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"]) for _ in range(2)],
+        *slow_cases(
+            lambda: [dd.mirrored_strategy(2)] * 2,
+            lambda: [tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"]) for _ in range(2)],
+        ),
     ],
-    ids=["one strategy", "two strategies", "the user's"],
+    ids=["two strategies", "one strategy", "the user's"],
 )
 @on_null_gpus(3, seconds=60)
 def test_two_threads_train_at_once_and_never_meet_in_a_sum(make):
@@ -150,7 +173,8 @@ def test_two_threads_train_at_once_and_never_meet_in_a_sum(make):
     for strategy, width, engine in zip(make(), (2, 5), ("py_function", "graph"), strict=True):
         with strategy.scope():
             model = compiled(keras.layers.Dense(width), keras.layers.Dense(1))
-        trainers.append(dd.Trainer({"a": model}, [BATCH], engine=engine, steps_per_loop=5))
+        data = source_for(engine, BATCH)
+        trainers.append(dd.Trainer({"a": model}, data, engine=engine, steps_per_loop=5))
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda trainer: trainer.train(150).step, trainers)) == [150, 150]
 
@@ -158,13 +182,15 @@ def test_two_threads_train_at_once_and_never_meet_in_a_sum(make):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.NcclAllReduce()),
-        lambda: tf.distribute.OneDeviceStrategy("GPU:1"),
         lambda: dd.mirrored_strategy(1),
         lambda: dd.mirrored_strategy(2, split_gpus=2),
-        tf.distribute.get_strategy,
+        *slow_cases(
+            lambda: tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.NcclAllReduce()),
+            lambda: tf.distribute.OneDeviceStrategy("GPU:1"),
+            tf.distribute.get_strategy,
+        ),
     ],
-    ids=["NcclAllReduce", "one device", "one GPU", "logical GPUs", "no strategy"],
+    ids=["one GPU", "logical GPUs", "NcclAllReduce", "one device", "no strategy"],
 )
 @engines
 @on_null_gpus(2, seconds=60)
@@ -178,7 +204,7 @@ def test_other_strategies_train_and_evaluate(make, engine):
 
 
 @pytest.mark.parametrize(
-    "policy", ["float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"]
+    "policy", ["bfloat16", "mixed_float16", *slow_cases("float64", "float16", "mixed_bfloat16")]
 )
 @on_null_gpus(2)
 def test_every_dtype_policy_trains(policy):
@@ -191,7 +217,7 @@ def test_every_dtype_policy_trains(policy):
     assert trains_and_evaluates(model).sums[:2].min() >= 3
 
 
-@pytest.mark.parametrize("layer", ["LSTM", pytest.param("GRU", marks=slow)])
+@pytest.mark.parametrize("layer", ["LSTM", *slow_cases("GRU")])
 @on_null_gpus(2)
 def test_a_cudnn_layer_under_xla_runs_uncompiled_with_one_warning(layer):
     with dd.mirrored_strategy().scope():
@@ -216,6 +242,7 @@ def test_synchronised_statistics_under_xla_are_caught_as_on_cpus():
     assert outcome_of_synchronised_statistics_under_xla(2) == on_cpus
 
 
+@pytest.mark.slow
 @engines
 @on_null_gpus(2)
 def test_synchronised_statistics_dropout_and_a_random_choice_train(engine):
@@ -231,7 +258,7 @@ def test_synchronised_statistics_dropout_and_a_random_choice_train(engine):
     assert trains_and_evaluates(model, engine=engine).sums[:2].min() >= 6
 
 
-@engines
+@graph_first
 @on_null_gpus(2)
 def test_xla_compiles_the_step(engine):
     model = built(dd.mirrored_strategy(), heads, names="a")["a"]
@@ -242,39 +269,59 @@ def test_xla_compiles_the_step(engine):
 # No waste
 
 
-@engines
-@pytest.mark.parametrize("source", [list, tf.data.Dataset.from_tensors], ids=["list", "dataset"])
+@pytest.mark.parametrize(
+    ("source", "engine"),
+    [
+        ("list", "py_function"),
+        ("dataset", "graph"),
+        *slow_cases(("list", "graph"), ("dataset", "py_function")),
+    ],
+)
 @on_null_gpus(4)
 def test_shards_go_straight_to_their_gpus_and_a_step_reads_once(engine, source, tmp_path):
     models = built(dd.mirrored_strategy(["GPU:2", "GPU:3"]), heads, "adam", metrics=["mae"])
-    batch, steps = arrays(rows=4096), 40
+    batch = arrays(rows=4096)
     with tf.device("CPU:0"):
-        data = [batch] if source is list else source(batch).repeat(1000)
+        data = [batch] if source == "list" else tf.data.Dataset.from_tensors(batch).repeat(1000)
     with counted() as in_all:
-        options = {"engine": engine, "policy": dd.policies.cycle(), "steps_per_loop": steps}
+        options = {"engine": engine, "policy": dd.policies.cycle(), "steps_per_loop": 1000}
         trainer = dd.Trainer(models, data, **options)
-        trainer.train(steps)
-        with counted() as one_loop:
-            trainer.train(2 * steps)
+        each = counts_of_a_step(trainer)
         trainer.evaluate([batch])
         dd.Trainer(models, data, directory=tmp_path, **options).train(2)
         dd.Trainer(models, data, directory=tmp_path, **options).train(4)
     assert not in_all.allocations[:2].any()
     shard = sum(array.nbytes for array in batch) / 2
-    assert one_loop.written_bytes[2:4] == pytest.approx(steps * shard, rel=0.1)
-    # Once a loop, the metrics are brought together and read.
-    assert one_loop.peer_copies.sum() < steps / 2
-    assert one_loop.reads.sum() < 1.5 * steps
+    assert each["written_bytes"][2:4] == pytest.approx(shard, rel=0.01)
+    assert each["reads"].sum() == 1 and not each["peer_copies"].any()
 
 
-@engines
 @on_null_gpus(2)
-def test_gradients_take_little_more_memory_than_the_weights(engine):
+def test_a_warm_up_with_weight_decay_adds_no_read():
+    rate = keras.optimizers.schedules.CosineDecay(0.0, 100, warmup_target=1.0, warmup_steps=5)
     with dd.mirrored_strategy().scope():
-        layers = [keras.layers.Dense(1024, use_bias=False) for _ in range(24)]
-        model = compiled(*layers, shape=(1024,))
-    size = sum(4 * np.prod(weight.shape) for weight in model.weights)
-    trainer = dd.Trainer({"a": model}, [(np.ones((2, 1024), "float32"),) * 2], engine=engine)
+        optimizer = keras.optimizers.AdamW(rate, global_clipnorm=1.0)
+        model = compiled(keras.layers.Dense(1), optimizer=optimizer)
+    trainer = dd.Trainer({"a": model}, [BATCH], steps_per_loop=1000)
+    assert counts_of_a_step(trainer)["reads"].sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype", "clipnorm"),
+    [
+        ("py_function", "float32", None),
+        *slow_cases(("graph", "float32", 1.0), ("py_function", "bfloat16", None)),
+    ],
+)
+@on_null_gpus(2)
+def test_gradients_take_little_more_memory_than_the_weights(engine, dtype, clipnorm):
+    with dd.mirrored_strategy().scope():
+        layers = [keras.layers.Dense(512, use_bias=False, dtype=dtype) for _ in range(24)]
+        optimizer = keras.optimizers.SGD(global_clipnorm=clipnorm)
+        model = compiled(*layers, shape=(512,), optimizer=optimizer)
+    size = sum(tf.as_dtype(dtype).size * np.prod(weight.shape) for weight in model.weights)
+    data = source_for(engine, (np.ones((2, 512), "float32"),) * 2)
+    trainer = dd.Trainer({"a": model}, data, engine=engine)
     trainer.train(1)
     with counted() as counts:
         trainer.train(4)

@@ -97,8 +97,16 @@ def with_optimizer(kind, shared=True, **settings):
 
 
 SCHEDULE = optimizers.schedules.CosineDecay(0.05, 20)
+WARM_UP = optimizers.schedules.CosineDecay(0.0, 20, warmup_target=0.05, warmup_steps=6)
 CASES = {
     "shared_adamw": with_optimizer(optimizers.AdamW, learning_rate=SCHEDULE, weight_decay=0.1),
+    "warm_up": with_optimizer(
+        optimizers.AdamW,
+        False,
+        learning_rate=WARM_UP,
+        weight_decay=0.1,
+        gradient_accumulation_steps=2,
+    ),
     "clipnorm": with_optimizer(optimizers.SGD, learning_rate=0.1, clipnorm=0.1),
     "global_clipnorm": with_optimizer(optimizers.SGD, learning_rate=0.1, global_clipnorm=0.1),
     "clipvalue": with_optimizer(optimizers.SGD, False, learning_rate=0.1, clipvalue=0.05),

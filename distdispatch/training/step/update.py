@@ -181,6 +181,7 @@ class Updates:
         with (
             optimizers.on_replica(part.mover, part.variables, self._replicas, slot) as targets,
             optimizers_compat.without_loss_scale(part.mover),
+            optimizers_compat.with_one_rate(part.mover),
         ):
             apply(gradients, targets)
 
