@@ -1,80 +1,69 @@
-"""Merging two 500 MB checkpoints, beside a graph with a Saver for each source."""
+"""Merging files of 500 MB: plainly beside a graph with Savers, and by TIES beside mergekit."""
 
-import multiprocessing
+import argparse
+import json
 import shutil
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import tensorflow as tf
+from benchmarks.measuring import machine, ratio, spread
 
-from benchmarks.measuring import machine, peak_megabytes, ratio, seconds, spread
-from distdispatch import merge
-
-SOURCE_BYTES = 500 * 2**20
-ROUNDS = 3
+WORKER = "benchmarks.fusing_process"
+SOURCE_MEGABYTES = 500
 
 
-def write_source(prefix: str, tensors: int) -> None:
-    value = tf.constant(np.random.default_rng(0).random(SOURCE_BYTES // tensors // 4, np.float32))
-    names = [f"{Path(prefix).name}/w{index}" for index in range(tensors)]
-    tf.raw_ops.SaveV2(
-        prefix=prefix,
-        tensor_names=names,
-        shape_and_slices=[""] * tensors,
-        tensors=[value] * tensors,
-    )
+def work(task: str, folder: str, tensors: int, python: str = sys.executable) -> list[float]:
+    """Each task gets a new process. It would inherit this one's peak memory, which stays small."""
+    command = [python, "-m", WORKER, task, folder, str(tensors), str(SOURCE_MEGABYTES)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{task} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
-def with_savers(sources: list[str], output: str) -> None:
-    v1 = tf.compat.v1
-    with tf.Graph().as_default(), v1.Session() as session:
-        for source in sources:
-            variables = [
-                v1.get_variable(name, shape, initializer=v1.zeros_initializer())
-                for name, shape in tf.train.list_variables(source)
-            ]
-            v1.train.Saver(variables).restore(session, source)
-        v1.train.Saver().save(session, output, write_meta_graph=False)
-
-
-def measure(way: Callable[..., Any], sources: list[str], output: str) -> tuple[float, float]:
-    """Returns the seconds, and the peak memory above that of a started TensorFlow."""
-    tf.constant(0) + 1
-    before = peak_megabytes()
-    return seconds(lambda: way(sources, output)), peak_megabytes() - before
-
-
-def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def compare(pythons: Mapping[str, str], folder: str, tensors: int, rounds: int) -> None:
+    """Prints a row for each way. They take turns, and ratios are against the first."""
+    found: dict[str, list[list[float]]] = {way: [] for way in pythons}
+    for _ in range(rounds):
+        for way, python in pythons.items():
+            shutil.rmtree(output := Path(folder, way), ignore_errors=True)
+            output.mkdir()
+            found[way].append(work(way, folder, tensors, python))
+    first = [seconds for seconds, _ in next(iter(found.values()))]
+    for way, results in found.items():
+        times, memory = zip(*results, strict=True)
+        print(
+            f"| {tensors} | {SOURCE_MEGABYTES / tensors:g} | {way} | {spread(times, digits=1)} | "
+            f"{ratio(times, first):.2f} | {max(memory):,.0f} |",
+            flush=True,
+        )
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", default="plain:20,plain:200,ties:20", help="KIND:TENSORS,...")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--mergekit", default=".venv-mergekit/bin/python", help="has mergekit")
+    flags = parser.parse_args()
     print(f"{machine()}\n\n| Tensors | Largest, MB | Way | Seconds | Ratio | Memory, MB |")
     print("|---" * 6 + "|")
-    ways: dict[str, Callable[..., Any]] = {"Savers": with_savers, "merge": merge}
-    for tensors in (20, 200):
+    for kind, count in (case.split(":") for case in flags.cases.split(",")):
+        pythons = dict.fromkeys(
+            ["savers", "merge"] if kind == "plain" else ["ties"], sys.executable
+        )
+        if kind == "ties" and shutil.which(flags.mergekit):
+            pythons = {"mergekit": flags.mergekit, **pythons}
         with tempfile.TemporaryDirectory() as folder:
-            sources, output = [f"{folder}/a", f"{folder}/b"], Path(folder, "output")
-            for source in sources:
-                in_a_new_process(write_source, source, tensors)
-            found: dict[str, list[tuple[float, float]]] = {name: [] for name in ways}
-            for _ in range(ROUNDS):
-                for name, way in ways.items():
-                    output.mkdir()
-                    found[name].append(in_a_new_process(measure, way, sources, f"{output}/d"))
-                    shutil.rmtree(output)
-        for name, results in found.items():
-            times, memory = zip(*results, strict=True)
-            against = ratio(times, [time for time, _ in found["Savers"]])
-            print(
-                f"| 2 x {tensors} | {SOURCE_BYTES / tensors / 2**20:g} | {name} | "
-                f"{spread(times, digits=1)} | {against:.2f} | {max(memory):,.0f} |"
-            )
+            work("checkpoints" if kind == "plain" else "fine_tunes", folder, int(count))
+            compare(pythons, folder, int(count), flags.rounds)
+            if "mergekit" in pythons:
+                differing, total = work("difference", folder, int(count))
+                print(f"\n{differing:,} of {total:,} values differ from mergekit's by over 1e-6.")
+            elif kind == "ties":
+                print("\nGive --mergekit=PYTHON to compare TIES with mergekit.")
 
 
 if __name__ == "__main__":
