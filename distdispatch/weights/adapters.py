@@ -52,11 +52,12 @@ def find(tensors: Iterable[Tensor]) -> dict[Tensor, Adapter]:
     return found
 
 
-def scale_of(adapter: Adapter, selection: Selection) -> float | None:
+def scale_of(factor: Tensor, selection: Selection) -> float | None:
     """Alpha over rank, if the user or the file gives it."""
     if selection.source.lora_scale is not None:
         return selection.source.lora_scale
-    return selection.file.lora_scales.get(selection.chosen[adapter.a])
+    stored = selection.file.tensors[selection.chosen[factor]]
+    return stored.place.lora_scale if stored.place else None
 
 
 def folded(adapters: dict[Tensor, Adapter], selection: Selection) -> dict[Tensor, Pending]:
@@ -70,7 +71,7 @@ def folded(adapters: dict[Tensor, Adapter], selection: Selection) -> dict[Tensor
         )
     results: dict[Tensor, Pending] = {}
     scales = {
-        k: scale_of(adapter, selection) for k, adapter in adapters.items() if k not in quantized
+        k: scale_of(adapter.a, selection) for k, adapter in adapters.items() if k not in quantized
     }
     if None in scales.values():
         _logger.warning(

@@ -51,6 +51,7 @@ class Place(NamedTuple):
     variable: str | None = None
     position: int | None = None
     among: int | None = None  # How many variables its layer has.
+    lora_scale: float | None = None  # Its layer's alpha over rank, where the file records that.
 
     @property
     def parts(self) -> list[str]:
@@ -63,7 +64,10 @@ class Place(NamedTuple):
         return cls(chain, None, int(last)) if last.isdecimal() else cls(chain, last)
 
     def to_note(self) -> str:
-        return json.dumps({"format": NOTE_FORMAT, **self._asdict()})
+        fields = self._asdict()
+        if self.lora_scale is None:
+            del fields["lora_scale"]
+        return json.dumps({"format": NOTE_FORMAT, **fields})
 
     @classmethod
     def from_note(cls, note: str | bytes | None) -> "Place | None":

@@ -44,6 +44,20 @@ def test_a_run_records_its_alpha(tmp_path, caplog):
     assert "lora_alpha" not in caplog.text
 
 
+@pytest.mark.parametrize("output", ["m.npz", "m.safetensors", "m"])
+def test_a_merge_keeps_the_alpha_of_the_adapters_that_win(output, tmp_path, caplog):
+    first, last = build(0, rank=2, alpha=6), build(1, rank=2, alpha=10)
+    sources = [
+        dd.Source(saved(first, tmp_path / "first", "h5"), lora_scale=3),
+        run_of(last, tmp_path / "run"),
+    ]
+    for rule, expected in [("first", first), ("last", last)]:
+        dd.merge(sources, tmp_path / output, on_conflict=rule, overwrite=True)
+        dd.load_into(plain := build(2), tmp_path / output)
+        assert_computes_as(plain, expected)
+    assert "lora_alpha" not in caplog.text
+
+
 def test_an_alpha_that_is_not_recorded_is_asked_for(tmp_path, caplog):
     tuned, plain = build(0, rank=2, alpha=6), build(1)
     path = saved(tuned, tmp_path / "m", "npz")

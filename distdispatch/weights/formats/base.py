@@ -27,7 +27,7 @@ class WeightFile(Mapping[str, np.ndarray]):
         self.files = [path]
         self.model_name: str | None = None
         self.tensors: dict[str, Tensor] = {}
-        self.lora_scales: dict[str, float] = {}  # By tensor, where the file records them.
+        self.entries: list[str] = []  # Of a run, those that have a model.
         self.is_from_torch = False  # The file itself says so.
         self._open = contextlib.ExitStack()
 

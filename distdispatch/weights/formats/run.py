@@ -25,18 +25,17 @@ class RunFile(WeightFile):
         self._checkpoint = _newest_sound(path) if path.is_dir() else run_format.Checkpoint(path)
         self._open.callback(self._checkpoint.close)
         self.files = [self._checkpoint.path]
+        self.entries = [model["entry"] for model in self._checkpoint.manifest["models"]]
         records = self._checkpoint.manifest["variables"]
         places: dict[int, Place] = {}
-        scales: dict[int, float] = {}
         aliases = collections.defaultdict(list)
         for model in self._checkpoint.manifest["models"]:
             counts = collections.Counter(str(weight["layers"]) for weight in model["weights"])
             for weight in model["weights"]:
                 chain = tuple(Link(name, snake_case(kind)) for name, kind in weight["layers"])
                 variable = records[weight["variable"]]["name"].rpartition("/")[2]
-                place = Place(chain, variable, weight["position"], counts[str(weight["layers"])])
-                if "lora_scale" in weight:
-                    scales[weight["variable"]] = float(weight["lora_scale"])
+                among = counts[str(weight["layers"])]
+                place = Place(chain, variable, weight["position"], among, weight.get("lora_scale"))
                 places.setdefault(weight["variable"], place)
                 aliases[weight["variable"]].append("/".join([model["entry"], *place.parts]))
         uses = collections.Counter(record["name"] for record in records)
@@ -54,8 +53,6 @@ class RunFile(WeightFile):
             shape, also = tuple(record["shape"]), tuple(aliases[index])
             self._add(Tensor(name, shape, record["dtype"], is_state, own, aliases=also))
             self._indices[name] = index
-            if index in scales:
-                self.lora_scales[name] = scales[index]
         self._require_room(self.tensors.values(), self._checkpoint.path.stat().st_size)
 
     def _read(self, name: str) -> np.ndarray:

@@ -40,7 +40,7 @@ def _give(
     pairing: Pairing, selection: Selection, ours: Adapter, theirs: Adapter, scale: float | None
 ) -> None:
     read_b = selection.reader(ours.b)
-    stored_scale = adapters.scale_of(ours, selection)
+    stored_scale = adapters.scale_of(ours.a, selection)
     if scale and stored_scale not in (None, scale):
         assert stored_scale is not None
         read_b = functools.partial(_scaled, read_b, stored_scale / scale)

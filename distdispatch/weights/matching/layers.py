@@ -25,6 +25,7 @@ class Side:
     Attributes:
         options: What a suggested rename has to fit in with.
         new_names: Paths that the user chose in a rename.
+        entries: The entries of a run that holds several models.
     """
 
     label: str
@@ -33,11 +34,13 @@ class Side:
     model_name: str | None = None
     options: Source | None = None
     new_names: Collection[str] = ()
+    entries: Sequence[str] = ()
 
     @classmethod
     def of(cls, source: Selection, tensors: Sequence[Tensor], wanted: Collection[Tensor]) -> "Side":
-        name = source.file.model_name
-        return cls(source.label, tensors, wanted, name, source.source, source.new_names)
+        name, entries = source.file.model_name, list(dict.fromkeys(source.file.entries))
+        several = entries if len(entries) > 1 and not source.source.include else []
+        return cls(source.label, tensors, wanted, name, source.source, source.new_names, several)
 
 
 class Gap(NamedTuple):
@@ -182,13 +185,16 @@ class Matching:
         ]
         renames = {}
         for layer in alone:
-            if other := next((other for other in free if self._is_doubtful(layer, other)), None):
+            if found := [other for other in free if self._is_doubtful(layer, other)]:
+                other = _likeliest(layer, found)
                 free.remove(other)
                 renames[layer.path] = other.path
         if renames:
             hint = (
                 "Exclude them, give each source a prefix" if self._exact_paths else "Exclude them"
             )
+            if entries := self._source.entries:
+                hint = f"Take one entry, as in include={entries[0] + '/*'!r}. {hint}"
             raise ValueError(
                 f"The layers {listing(renames)} of {self._source.label} cannot be told apart from "
                 f"those of {self._target.label}: names are automatic or missing, and the two "
@@ -250,6 +256,12 @@ def _roots(ours: Layer, theirs: Layer) -> tuple[Layer, Layer]:
     if not ours.children and not theirs.variables and len(theirs.children) == 1:
         return ours, next(iter(theirs.children.values()))
     return ours, theirs
+
+
+def _likeliest(layer: Layer, others: Sequence[Layer]) -> Layer:
+    """A suggestion must load, so equal shapes count first, and then an equal depth."""
+    shapes, depth = layer.shapes(), len(layer.lineage)
+    return min(others, key=lambda other: (other.shapes() != shapes, len(other.lineage) != depth))
 
 
 def _places(side: Side, others: Collection[Place]) -> dict[Tensor, Place]:

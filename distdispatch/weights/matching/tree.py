@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from distdispatch.weights import layer_names
 from distdispatch.weights.tensors import Link, Place, Tensor
@@ -48,6 +48,9 @@ class Layer:
         for layer in (self, *self.descendants()):
             yield from layer.variables
 
+    def shapes(self) -> list[tuple[int, ...]]:
+        return sorted(tensor.shape for tensor in self.tensors())
+
 
 def build_both(sides: Sequence[tuple[Mapping[Tensor, Place], str | None]]) -> list[Layer]:
     """Builds the tree for each side's places and model name. Each side informs the other."""
@@ -58,14 +61,26 @@ def build_both(sides: Sequence[tuple[Mapping[Tensor, Place], str | None]]) -> li
     roots = []
     for places, model_name in sides:
         roots.append(root := Layer(Link(model_name)))
+        joined = _renamed_into(places.values())
         for tensor, place in places.items():
             layer = root
-            for link in place.chain:
+            for depth, link in enumerate(place.chain, 1):
+                link = joined.get(tuple(place.parts[:depth]), link)
                 if link not in layer.children:
                     layer.children[link] = _layer(link, layer, kinds, chosen)
                 layer = layer.children[link]
             layer.variables[tensor] = place
     return roots
+
+
+def _renamed_into(places: Iterable[Place]) -> dict[tuple[str, ...], Link]:
+    """One link for each model that a rename puts layers into, wherever they came from."""
+    return {
+        tuple(place.parts[:depth]): link
+        for place in places
+        for depth, link in enumerate(place.chain[:-1], 1)
+        if link.pinned
+    }
 
 
 def _layer(link: Link, parent: Layer, kinds: set[str], chosen: set[str]) -> Layer:

@@ -100,8 +100,12 @@ def _share_a_layer(selections: Sequence[Selection]) -> bool:
 
 def _like(tensor: Tensor, choice: Choice) -> Tensor:
     """A group is named by its first source, but has the shape and dtype of the one that wins."""
-    winner = choice.offers[-1].tensor
-    return dataclasses.replace(tensor, shape=winner.shape, dtype=winner.dtype)
+    offer, place = choice.offers[-1], tensor.place
+    winner = offer.tensor
+    if place is not None:
+        scale = adapters.scale_of(winner, offer.selection) if adapters.is_factor(winner) else None
+        place = place._replace(lora_scale=scale)
+    return dataclasses.replace(tensor, shape=winner.shape, dtype=winner.dtype, place=place)
 
 
 def _warn_of_torch_kernels(selection: Selection) -> None:

@@ -68,6 +68,42 @@ def test_layers_in_many_other_structures(tmp_path_factory, kinds, more, kind):
     check_pasting(tmp_path_factory.mktemp("m"), kinds, more, kind)
 
 
+@pytest.mark.parametrize("kind", KERAS_FORMATS)
+def test_the_rename_leads_to_a_layer_of_the_same_shapes(kind, tmp_path):
+    source, target = (
+        net(None, widths={None: 2}),
+        net("wide", "narrow", widths={"narrow": 2}, seed=1),
+    )
+    path = saved(source, tmp_path / "m", kind)
+    with pytest.raises(ValueError, match="rename=") as caught:
+        dd.load_into(target, path)
+    dd.load_into(target, dd.Source(path, rename=suggested_rename(caught.value)))
+    assert same(target.get_layer("narrow"), source)
+
+
+@pytest.mark.parametrize("kind", ["weights.h5", "h5"])
+def test_the_rename_keeps_to_one_level_of_nesting(kind, tmp_path):
+    source, target = chain(["nested", "dense"], 0), chain(["nested", "dense", "dense"], 1)
+    path = saved(source, tmp_path / "m", kind)
+    with pytest.raises(ValueError, match="rename=") as caught:
+        dd.load_into(target, path)
+    dd.load_into(target, dd.Source(path, rename=suggested_rename(caught.value)))
+    assert all(map(same, source.layers, target.layers))
+
+
+@pytest.mark.parametrize("kind", ["weights.h5", "h5", "ckpt"])
+def test_a_rename_moves_a_layer_one_level_down_beside_others(kind, tmp_path):
+    def model(inner, outer, seed):
+        encoder = keras.Sequential([layers.Dense(2, name=name) for name in inner], name="encoder")
+        rest = [layers.Dense(2, name=name) for name in outer]
+        return randomized(keras.Sequential([keras.Input((2,)), encoder, *rest]), seed)
+
+    source, target = model(["first"], ["extra"], 0), model(["first", "second"], [], 1)
+    path = saved(source, tmp_path / "m", kind)
+    dd.load_into(target, dd.Source(path, rename={"extra": "encoder/second"}))
+    assert same(source, target)
+
+
 @pytest.mark.parametrize("kind", ["weights.h5", "h5", "ckpt"])
 def test_one_structure_under_other_given_names(kind, tmp_path):
     source, target = net("a", "b"), net("x", "y", seed=1)
