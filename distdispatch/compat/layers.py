@@ -1,5 +1,6 @@
 """How Keras nests layers and stores their weights."""
 
+import collections
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -69,3 +70,19 @@ def saved_layout(model: keras.Layer) -> tuple[dict[str, str | None], dict[str, i
         for key, group in groups.items()
         for position, variable in group.items()
     }
+
+
+def held_by_key(holder: object) -> Iterator[tuple[str, object]]:
+    """What `load_weights` looks at inside a layer or a container, each with its part of a key."""
+    from keras.src.saving import saving_lib
+    from keras.src.utils.naming import to_snake_case
+
+    if isinstance(holder, keras.Layer):
+        yield from saving_lib._walk_saveable(holder)
+    elif isinstance(holder, (list, tuple, dict)):
+        seen: collections.Counter[str] = collections.Counter()
+        for item in holder.values() if isinstance(holder, dict) else holder:
+            is_container = isinstance(item, (list, tuple, dict))
+            kind = "container" if is_container else to_snake_case(type(item).__name__)
+            yield f"{kind}_{seen[kind]}" if seen[kind] else kind, item
+            seen[kind] += 1

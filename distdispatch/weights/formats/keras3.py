@@ -22,7 +22,7 @@ from distdispatch.weights.tensors import Pending, Place
 
 WEIGHTS = "model.weights.h5"
 _TRAINING_STATE = re.compile(r"(^|/)(\w*_)?(optimizer|metrics)/")
-_OLD_LAYERS = "_layer_checkpoint_dependencies"
+OLD_LAYERS = "_layer_checkpoint_dependencies"  # What Keras 2.13 has for "layers".
 
 
 class Keras3File(Hdf5File):
@@ -38,7 +38,7 @@ class Keras3File(Hdf5File):
         datasets = {}
         for root in roots:
             for name, item in self._walk(root):
-                owner, _, last = name.replace(_OLD_LAYERS, "layers").rpartition("/")
+                owner, _, last = name.replace(OLD_LAYERS, "layers").rpartition("/")
                 if isinstance(item, h5py.Dataset):
                     datasets[name] = root, item.name
                 elif last == "vars" and not self.layers.get(owner):
@@ -58,7 +58,7 @@ class Keras3File(Hdf5File):
 
     def _place(self, name: str, counts: Mapping[str, int]) -> Place | None:
         group, _, last = name.rpartition("/")
-        owner, _, marker = group.replace(_OLD_LAYERS, "layers").rpartition("/")
+        owner, _, marker = group.replace(OLD_LAYERS, "layers").rpartition("/")
         if marker != "vars":
             return None
         chain = stored_chain(owner, self.layers)
@@ -128,7 +128,7 @@ def write(path: Path, pending: Sequence[Pending], layers: Mapping[str, str | Non
             if name is not None:
                 group.attrs["name"] = name
         for tensor, read in pending:
-            key = tensor.name.replace(_OLD_LAYERS, "layers")
+            key = tensor.name.replace(OLD_LAYERS, "layers")
             dataset = root.create_dataset(key, data=tensors.as_array(read()))
             if tensor.dtype == "bfloat16":
                 dataset.attrs["dtype"] = "bfloat16"

@@ -31,4 +31,7 @@ def cast(array: np.ndarray, dtype: str) -> tuple[np.ndarray, str | None]:
         is_exact = ((back == array) | both_nan) & ((result < 0) == (array < 0))
     if is_exact.all():
         return result, None
-    return result, f"a cast from {array.dtype.name} to {dtype} would lose values"
+    return (
+        result,
+        f"a cast from {array.dtype.name} to {dtype} would lose values (a transform can cast it)",
+    )

@@ -1,7 +1,9 @@
 """The safety that Keras's loaders lack: a layer with a given name never fills another."""
 
 import collections
+import itertools
 import re
+from collections.abc import Iterator, Sequence
 
 from distdispatch.weights import layer_names
 from distdispatch.weights.loading.outline import Part
@@ -15,7 +17,8 @@ class GivenNames:
 
     def __init__(self, target: Target) -> None:
         self._kinds = {type(part.layer).__name__ for part in target.outline.parts()}
-        self._given: dict[Tensor, set[str]] = collections.defaultdict(set)
+        # Each name, with how many layers lie between it and the variable.
+        self._given: dict[Tensor, dict[str, int]] = collections.defaultdict(dict)
         self._known: dict[Tensor, set[str]] = collections.defaultdict(set)
         self._note(target.outline, is_root=target.model_name is not None)
         self._anywhere = set().union(*self._given.values())
@@ -29,7 +32,12 @@ class GivenNames:
                 self._spelled(link, is_scope=bool(tensor.route or i)): link
                 for i, link in enumerate(chain)
             }
-            theirs = self._given[variable] - ours.keys()
+            nameless = _nameless_at_end(chain)
+            theirs = {
+                name
+                for name, height in self._given[variable].items()
+                if height >= nameless and name not in ours
+            }
             for name, link in ours.items():
                 if name in self._known[variable] or not self._is_given(name, link):
                     continue
@@ -44,10 +52,10 @@ class GivenNames:
         return all(link.label in ours and link.label in self._anywhere for link in theirs)
 
     def _note(self, part: Part, is_root: bool = False) -> None:
-        for variable in part.tensors():
+        for variable, height in _heights(part):
             self._known[variable].update([part.name, *part.attributes])
             if part.is_named and not is_root:
-                self._given[variable].add(part.name)
+                self._given[variable].setdefault(part.name, height)
         for child in part.children:
             self._note(child)
 
@@ -63,3 +71,15 @@ class GivenNames:
             return True
         kinds = [*self._kinds, link.kind or ""]
         return link.name is not None and not layer_names.looks_automatic(name, kinds)
+
+
+def _heights(part: Part) -> Iterator[tuple[Tensor, int]]:
+    yield from ((variable, 0) for variable in part.variables)
+    for child in part.children:
+        yield from ((variable, height + 1) for variable, height in _heights(child))
+
+
+def _nameless_at_end(chain: Sequence[Link]) -> int:
+    """Older `.keras` files record no names inside a layer, so none there can disagree."""
+    nameless = itertools.takewhile(lambda link: link.key and not link.name, reversed(chain))
+    return len(list(nameless))

@@ -5,11 +5,14 @@ These are proposals. `GivenNames` rejects one that would put a named layer into 
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 import keras
 
+from distdispatch.compat import layers as layers_compat
 from distdispatch.weights import adapters, layer_names
+from distdispatch.weights.formats.keras3 import OLD_LAYERS
 from distdispatch.weights.loading.given_names import GivenNames
 from distdispatch.weights.loading.outline import Part
 from distdispatch.weights.loading.pairs import Pairs, Proposal
@@ -19,17 +22,56 @@ from distdispatch.weights.matching.layers import Gap, Matching, Side
 from distdispatch.weights.tensors import Link, Place, Tensor
 
 _logger = logging.getLogger("distdispatch")
+_LISTED = re.compile(r"variables/(\d+)")
 
 
 def of_keras_3(tensors: Sequence[Tensor], target: Target) -> Proposal:
     """Keras 3 stores a variable under the attributes, classes and positions that lead to it."""
+    named = {tensor.name.replace(OLD_LAYERS, "layers"): tensor for tensor in tensors}
     keys = {key: variable for variable in target.variables for key in variable.aliases}
-    pairs = {tensor: keys[tensor.name] for tensor in tensors if tensor.name in keys}
-    extra = [tensor for tensor in tensors if tensor not in pairs]
+    if not keys.keys() <= named.keys():
+        stored, keys = set(keys.values()), _by_other_keys(named, target)
+        if set(keys.values()) != stored or not keys.keys() <= named.keys():
+            return Proposal({})
+    extra = [tensor for key, tensor in named.items() if key not in keys]
     # State that is no weight, such as a lookup's idf_weights, is stored by name.
-    if len(pairs) < len(keys) or not all(t.place and t.place.variable for t in extra):
+    if not all(tensor.place and tensor.place.variable for tensor in extra):
         return Proposal({})
+    pairs = {tensor: keys[key] for key, tensor in named.items() if key in keys}
     return Proposal(pairs, [Gap((t.layer_name or "").rpartition("/")[0], [t], []) for t in extra])
+
+
+def _by_other_keys(names: Iterable[str], target: Target) -> dict[str, Tensor]:
+    """Several attributes may lead to a layer. Versions of Keras store it under different ones."""
+    owners = {name.rpartition("/vars/")[0] for name in names if "/vars/" in name}
+    reached = dict(_layers_at(owners, "", target.model))
+    if len(set(map(id, reached.values()))) < len(reached):
+        return {}
+    return {
+        f"{key}/vars/{position}".lstrip("/"): variable
+        for key, layer in reached.items()
+        for position, variable in target.stored_by(layer).items()
+    }
+
+
+def _layers_at(owners: set[str], key: str, holder: object) -> Iterator[tuple[str, keras.Layer]]:
+    if isinstance(holder, keras.Layer) and (key in owners or not key):
+        yield key, holder
+    for part, held in layers_compat.held_by_key(holder):
+        inner = f"{key}/{part}".lstrip("/")
+        if below := {owner for owner in owners if f"{owner}/".startswith(f"{inner}/")}:
+            yield from _layers_at(below, inner, held)
+
+
+def of_export(tensors: Sequence[Tensor], target: Target) -> Pairs:
+    """`Model.export` stores one flat list, in the order of the model's weights."""
+    listed = {int(found[1]): t for t in tensors if (found := _LISTED.fullmatch(t.route or ""))}
+    assert target.model is not None
+    weights = [v for v in map(target.described, target.model.weights) if not adapters.is_factor(v)]
+    if len(listed) != len(weights):
+        return {}
+    pairs = dict(zip((listed[index] for index in sorted(listed)), weights, strict=True))
+    return pairs if _fits(pairs) and _has_like_variables(pairs) else {}
 
 
 def of_keras_2(tensors: Sequence[Tensor], target: Target, names: GivenNames, label: str) -> Pairs:

@@ -106,9 +106,14 @@ def _weights(selection: Selection, target: Target) -> Iterator[Tensor]:
     adapted = adapters.find(selection.chosen) if target.model is not None else {}
     factors = {factor for adapter in adapted.values() for factor in adapter}
     for tensor in selection.tensors:
-        is_state = tensor.is_optimizer or _KERAS_2_METRIC.search(tensor.route or "")
-        if not is_state and tensor not in factors:
+        if not _is_state(tensor) and tensor not in factors:
             yield tensor
+
+
+def _is_state(tensor: Tensor) -> bool:
+    """Whether it is something that Keras stores beside weights, and does not list among them."""
+    is_seed = tensor.route and tensor.place and tensor.place.variable == "seed_generator_state"
+    return bool(tensor.is_optimizer or is_seed or _KERAS_2_METRIC.search(tensor.route or ""))
 
 
 def _proposal(selection: Selection, target: Target, fixed: Pairs) -> tuple[Proposal, set[Tensor]]:
@@ -127,6 +132,8 @@ def _as_keras_would(selection: Selection, target: Target, names: GivenNames) -> 
     weights = list(_weights(selection, target))
     if isinstance(selection.file, Keras2File):
         return Proposal(keras_order.of_keras_2(weights, target, names, selection.label))
+    if exported := keras_order.of_export(weights, target):
+        return Proposal(exported)
     if any(tensor.route for tensor in weights):
         return object_order.of_checkpoint(weights, selection.chosen, target.outline)
     return keras_order.of_keras_3(weights, target)

@@ -70,6 +70,13 @@ class Target:
     def described(self, variable: Variable) -> Tensor:
         return self._by_id[id(variable)]
 
+    def stored_by(self, layer: keras.Layer) -> dict[str, Tensor]:
+        """A layer's own weights, by the keys under which Keras 3 stores them."""
+        stored: dict[str, object] = {}
+        with layers_compat.without_lora([layer]):
+            layer.save_own_variables(stored)
+        return {key: self._by_id[id(v)] for key, v in stored.items() if id(v) in self._by_id}
+
     @functools.cached_property
     def outline(self) -> outline.Part:
         if self.model is None:

@@ -24,7 +24,8 @@ NAMINGS = {
     "even": lambda index: index % 2 == 0,
     "odd": lambda index: index % 2 == 1,
 }
-KERAS_2_FORMATS = ["m.h5", "checkpoint", "saved_model"]
+KERAS_2_FORMATS = ["m.h5", "m.keras", "checkpoint", "saved_model"]
+UNTRACKED = ("StackedRNNCells", "checkpoint")
 
 
 def stack(shape, *parts):
@@ -68,6 +69,37 @@ def test_every_layer_loads_from_what_keras_3_saves(ours, theirs, tmp_path, caplo
         assert_loads_as(source, target, path, caplog)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "checkpoint",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("saved_model", "export", "shards")),
+    ],
+)
+def test_every_layer_loads_from_the_other_files_of_keras_3(kind, tmp_path, caplog):
+    # tf.train.Checkpoint does not find the cells of a stack, and so stores none of them.
+    labels = [label for label in zoo.makers(keras) if (label, kind) != UNTRACKED]
+    source, path = zoo.numbered(zoo.zoo(keras, labels, NAMINGS["even"])), tmp_path / "m"
+    if kind == "checkpoint":
+        tf.train.Checkpoint(model=source).write(path)
+    elif kind == "saved_model":
+        tf.saved_model.save(source, path)
+    elif kind == "export":
+        source.export(path, verbose=False)
+    else:
+        source.save_weights(path := tmp_path / "m.weights.json", max_shard_size=1e-6)
+    assert_loads_as(source, zoo.zoo(keras, labels, NAMINGS["odd"]), path, caplog)
+
+
+def test_the_seeds_in_an_exported_model_are_not_taken_for_layers(tmp_path, caplog):
+    source, target = (
+        randomized(stack((3,), layers.Dense(3), layers.Dropout(0.5), layers.Dense(3)), seed)
+        for seed in range(2)
+    )
+    source.export(tmp_path, verbose=False)
+    assert_loads_as(source, target, tmp_path, caplog)
+
+
 def test_the_zoo_has_every_layer_of_keras_that_makes_weights():
     def makes_weights(kind):
         own = [base for base in kind.__mro__ if issubclass(base, keras.Layer)][:-1]
@@ -102,8 +134,8 @@ def test_every_layer_loads_from_what_keras_2_saved(keras_2, files, naming, caplo
 @pytest.mark.parametrize("kind", KERAS_2_FORMATS)
 def test_a_subclassed_model_computes_what_it_did_in_keras_2(keras_2, kind, caplog):
     folder, facts = keras_2
-    # HDF5 knows no attributes, so there the order of the layers has to stay.
-    for reverse in (False, kind != "m.h5"):
+    # Keras 2's own files know these layers by position, so there their order has to stay.
+    for reverse in (False, kind not in ("m.h5", "m.keras")):
         model = zoo.subclassed(keras, reverse)
         assert dd.load_into(model, folder / "subclassed" / kind).untouched == []
         np.testing.assert_allclose(model(np.float32(facts["x"])), facts["y"], rtol=1e-5)

@@ -1,6 +1,7 @@
 """Writes tests/samples/keras2: files that Keras 2 saved, and what its subclassed model computes.
 
-From the project's folder, with tf-keras on the path: python -m tests.weights.peers.keras2_samples
+From the project's folder, with tf-keras on the path:
+TF_USE_LEGACY_KERAS=1 python -m tests.weights.peers.keras2_samples
 """
 
 import json
@@ -18,6 +19,7 @@ FOLDER = Path("tests/samples/keras2")
 
 def write(model, folder, traces):
     model.save_weights(folder / "m.h5")
+    model.save(folder / "m.keras")
     model.save_weights(str(folder / "checkpoint" / "m"))
     model.save(folder / "saved_model", save_traces=traces)
     (folder / "saved_model" / "saved_model.pb").write_bytes(b"")  # Large, and never read.
