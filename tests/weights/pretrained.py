@@ -1,35 +1,7 @@
-"""BERT and ResNet-18 in plain Keras, with the renames that lead PyTorch's weights to them."""
-
-import re
+"""ResNet-18 in plain Keras, with PyTorch's names for its layers."""
 
 import keras
 from keras import layers, ops
-
-
-def bert(vocabulary=30522, width=384, depth=6, heads=12, hidden=1536, positions=512):
-    ids = keras.Input((None,), dtype="int32")
-    places = ops.cumsum(ops.ones_like(ids), axis=1) - 1
-    x = (
-        layers.Embedding(vocabulary, width, name="word_embeddings")(ids)
-        + layers.Embedding(positions, width, name="position_embeddings")(places)
-        + layers.Embedding(2, width, name="token_type_embeddings")(ops.zeros_like(ids))
-    )
-    x = layers.LayerNormalization(epsilon=1e-12, name="embeddings_LayerNorm")(x)
-    mask = ops.not_equal(ids, 0)[:, None, :]
-    for index in range(depth):
-        block = f"layer_{index}"
-        attention = layers.MultiHeadAttention(heads, width // heads, name=f"{block}_attention")
-        x = x + attention(x, x, attention_mask=mask)
-        x = layers.LayerNormalization(epsilon=1e-12, name=f"{block}_attention_output_LayerNorm")(x)
-        inner = layers.Dense(hidden, "gelu", name=f"{block}_intermediate_dense")(x)
-        x = x + layers.Dense(width, name=f"{block}_output_dense")(inner)
-        x = layers.LayerNormalization(epsilon=1e-12, name=f"{block}_output_LayerNorm")(x)
-    return keras.Model(ids, x)
-
-
-def bert_name(name):
-    name = name.replace("attention/self/", "attention/")
-    return re.sub("attention/output/dense", "attention/attention_output", name)
 
 
 def resnet18():

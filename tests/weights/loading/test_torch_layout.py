@@ -1,5 +1,6 @@
 """PyTorch's weights give PyTorch's outputs. peers/torch_samples.py wrote the samples."""
 
+import re
 from pathlib import Path
 
 import keras
@@ -14,6 +15,7 @@ from tests.weights import pretrained
 from tests.weights.nets import net, npz
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "torch"
+MANUAL = Path(__file__).parents[3] / "docs" / "fusing.md"
 MODULES = SAMPLES / "modules.safetensors"
 VALUES = load_file(SAMPLES / "modules_values.safetensors")
 W = np.arange(9, dtype="f").reshape(3, 3)
@@ -128,11 +130,15 @@ def downloaded(name):
 
 
 @pytest.mark.slow
-def test_minilm_gives_pytorchs_outputs():
-    path, model = downloaded("sentence-transformers/all-MiniLM-L6-v2"), pretrained.bert()
-    report = dd.load_into(model, dd.Source(path, layout="torch", rename=pretrained.bert_name))
-    assert report.untouched == []
+def test_the_manuals_minilm_gives_pytorchs_outputs(tmp_path, monkeypatch):
+    downloaded("sentence-transformers/all-MiniLM-L6-v2")
+    # The fence "py" keeps this download out of the quick test of the manual's examples.
+    [code] = re.findall(r"^```py\n(.*?)^```", MANUAL.read_text("utf-8"), re.M | re.S)
+    monkeypatch.chdir(tmp_path)
+    exec(code, job := {})
     values = load_file(SAMPLES / "pretrained_values.safetensors")
+    np.testing.assert_allclose(job["hidden"][0], values["minilm.hidden"][1, :6], 0, 1e-4)
+    model = keras.models.load_model("minilm.keras")
     np.testing.assert_allclose(model(values["minilm.ids"]), values["minilm.hidden"], 0, 1e-4)
 
 
