@@ -1,6 +1,7 @@
 """Steps of four picks: beside a hand-written joint step, with surgery, and with 64 entries."""
 
 import argparse
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -70,12 +71,24 @@ def step_times(contenders: dict[str, Advance], steps: int, rounds: int) -> dict[
 
 
 def large(strategy: tf.distribute.Strategy, rounds: int) -> None:
-    workload = WORKLOADS["large"]
+    _four_tasks(strategy, WORKLOADS["large"], steps=10, rounds=rounds)
+
+
+def heavy(strategy: tf.distribute.Strategy, rounds: int) -> None:
+    """The same weights with eight times the rows, to tell a step's fixed cost from the rest."""
+    workload = dataclasses.replace(WORKLOADS["large"], batch=8 * WORKLOADS["large"].batch)
+    _four_tasks(strategy, workload, steps=3, rounds=rounds)
+
+
+def _four_tasks(
+    strategy: tf.distribute.Strategy, workload: Workload, *, steps: int, rounds: int
+) -> None:
     contenders = {"hand-written": joint(strategy, workload)}
     for combine in ("sum", "pcgrad", "upgrad"):
         contenders[combine] = ours(strategy, workload, PICKS, combine)()
-    times = step_times(contenders, 10, rounds)
-    print("| Four large tasks | Step, ms | Ratio | Target |\n|---|---|---|---|")
+    times = step_times(contenders, steps, rounds)
+    print(f"\n| Four large tasks, batch {workload.batch} | Step, ms | Ratio | Target |")
+    print("|---|---|---|---|")
     print(f"| hand-written | {spread(times['hand-written'], 1e3, 1)} | | |")
     targets = [("sum", "hand-written", 1.1), ("pcgrad", "sum", 1.5), ("upgrad", "sum", 1.5)]
     for name, other, most in targets:
@@ -115,11 +128,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
-    parser.add_argument("--only", choices=["large", "many"])
+    parser.add_argument("--only", choices=["large", "heavy", "many"])
     options = parser.parse_args()
     strategy = dd.mirrored_strategy(options.devices)
-    print(f"{machine()}. Median (least to most).\n")
-    for part in (large, many):
+    print(f"{machine()}. Median (least to most).")
+    for part in (large, heavy, many):
         if options.only in (None, part.__name__):
             part(strategy, options.rounds)
 
