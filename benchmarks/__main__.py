@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "calls",
     "steps",
+    "startup",
     "soak",
     "threads",
     "fusing",

@@ -8,12 +8,14 @@ from typing import Protocol
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, execute
-from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.eager.polymorphic_function import atomic_function, attributes
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, random_seed
 
 from distdispatch.compat.tensorflow import outside_any_graph
 
 _numbers = itertools.count()
+# Grappler knows this attribute, and TensorFlow's Python side does not let it through.
+_ONE_BODY_FOR_ALL_CALLS = "_nospecialize"
 
 
 class Function:
@@ -22,19 +24,33 @@ class Function:
     Args:
         is_compiled: Whether XLA compiles it.
         stays_apart: Whether it remains a call, where TensorFlow would copy it into the caller.
+        is_optimized_once: Whether Grappler optimizes it with its caller alone, and not again for
+            each device. It must stay apart.
     """
 
     def __init__(
-        self, graph: tf.Graph, *, is_compiled: bool = False, stays_apart: bool = False
+        self,
+        graph: tf.Graph,
+        *,
+        is_compiled: bool = False,
+        stays_apart: bool = False,
+        is_optimized_once: bool = False,
     ) -> None:
-        attributes = {"_XlaMustCompile": is_compiled, "_noinline": is_compiled or stays_apart}
+        marks = {
+            "_XlaMustCompile": is_compiled,
+            "_noinline": is_compiled or stays_apart,
+            _ONE_BODY_FOR_ALL_CALLS: stays_apart,
+        }
         self._outputs = len(graph.outputs)
+        self._is_optimized_once = is_optimized_once
+        attributes.MONOMORPHIC_FUNCTION_ALLOWLIST |= {_ONE_BODY_FOR_ALL_CALLS}
         self._atomic = atomic_function.from_func_graph(
-            f"__distdispatch_{next(_numbers)}", graph, {k: v for k, v in attributes.items() if v}
+            f"__distdispatch_{next(_numbers)}", graph, {k: v for k, v in marks.items() if v}
         )
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return list(self._atomic.call_flat(*map(tf.convert_to_tensor, inputs)))
+        with _calls_without_grappler() if self._is_optimized_once else contextlib.nullcontext():
+            return list(self._atomic.call_flat(*map(tf.convert_to_tensor, inputs)))
 
     def run_unoptimized(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Runs it now. For a call or two, optimizing the graph costs more than it saves."""
@@ -43,6 +59,20 @@ class Function:
         options = ("executor_type", "", "config_proto", config.SerializeToString())
         name = self._atomic.name.decode()
         return list(execute.execute(name, self._outputs, list(inputs), options, context.context()))
+
+
+@contextlib.contextmanager
+def _calls_without_grappler() -> Iterator[None]:
+    """Applies to this thread alone."""
+    runtime = context.context()
+    before = runtime.function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    runtime.function_call_options = context.FunctionCallOptions(before.executor_type, config)
+    try:
+        yield
+    finally:
+        runtime.function_call_options = before
 
 
 def graph_from(

@@ -21,8 +21,8 @@ ReplicaCode: TypeAlias = Callable[..., tuple[Batch, _Facts]]
 Arguments: TypeAlias = Sequence[Batch]
 
 # TensorFlow copies a called function into its caller, and optimizes all the copies together. That
-# makes small steps faster. Beyond this many ops in all copies it only makes the start slower.
-_MOST_COPIED_OPS = 2000
+# makes steps a little faster, and is worth the slower start up to so many copies or ops in them.
+_MOST_COPIES, _MOST_COPIED_OPS = 2, 2000
 
 
 class Recording(Generic[_Facts]):
@@ -213,11 +213,14 @@ class _Program:
         handed_on = (tensor for stage in self.stages[:-1] for tensor in stage.graph.outputs)
         self.is_compiled = jit_compile and not any(t.dtype == tf.variant for t in handed_on)
         devices = len(recording.replicas.ids)
-        is_large = devices > 1 and len(recording.wiring.nodes) * devices > _MOST_COPIED_OPS
-        self._functions = [
-            graphs.Function(stage.graph, is_compiled=self.is_compiled, stays_apart=is_large)
-            for stage in self.stages
-        ]
+        is_large = devices > _MOST_COPIES and len(recording.wiring.nodes) * devices > _MOST_COPIED_OPS
+        function = functools.partial(
+            graphs.Function,
+            is_compiled=self.is_compiled,
+            stays_apart=is_large,
+            is_optimized_once=is_large and not _gains_from_its_device(recording.wiring),
+        )
+        self._functions = [function(stage.graph) for stage in self.stages]
 
     def run_stage(self, number: int, values: dict[str, tf.Tensor]) -> None:
         """Adds a stage's outputs to `values`, which holds tensors by their recorded names."""
@@ -230,3 +233,10 @@ class _Program:
     def result(self, values: Mapping[str, tf.Tensor]) -> Batch:
         outputs = self.recording.graph.outputs
         return self.recording.trace.as_output([values[tensor.name] for tensor in outputs])
+
+
+def _gains_from_its_device(wiring: Wiring) -> bool:
+    """Whether Grappler rewrites it much once it knows the device: layouts, or half precision."""
+    options = tf.config.optimizer.get_experimental_options()
+    halves = any(on for name, on in options.items() if name.startswith("auto_mixed_precision"))
+    return halves or any("Conv" in node.op for node in wiring.every_node)
