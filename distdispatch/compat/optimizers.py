@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from distdispatch.compat import graphs
+from distdispatch.compat import fused_adam, graphs
 from distdispatch.compat.patches import replaced, require
 
 # An optimizer that overrides none of these treats each variable by itself, but for the clipping.
@@ -89,6 +89,7 @@ def apply_to_part(
     before = None if product is None else tf.identity(product.value)
     changes = [
         (optimizer, "global_clipnorm", None),
+        (optimizer, "update_step", fused_adam.update_step_of(optimizer)),
         (optimizer._iterations, "assign_add", counted.append),
     ]
     with replaced(changes):

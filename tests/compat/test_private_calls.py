@@ -8,6 +8,8 @@ import tensorflow as tf
 from distdispatch.compat import datasets as data_compat
 from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import layers as layers_compat
+from distdispatch.compat import losses as losses_compat
+from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.compat import tensorflow as tf_compat
 from tests.toys import arrays, heads, strategy_of
 
@@ -73,21 +75,23 @@ def test_the_parts_of_a_model_and_an_optimizer_are_found():
     model = heads(
         lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), metrics=[metric]
     )["a"]
-    (inner,) = keras_compat.inner_optimizers(model.optimizer)
+    (inner,) = optimizers_compat.inner_optimizers(model.optimizer)
     inner.build(model.weights)
-    assert list(map(id, keras_compat.optimized_variables(inner))) == list(map(id, model.weights))
+    assert list(map(id, optimizers_compat.optimized_variables(inner))) == list(
+        map(id, model.weights)
+    )
     assert "_distribution_strategy" in vars(inner)
     assert keras_compat.compiled_metrics(model) == [metric]
     assert layers_compat.sublayers(model) == model.layers and not layers_compat.own_weights(model)
-    names, keys = layers_compat.saved_layout(model)
-    assert (names["layers/dense"], keys[id(model.weights[0])]) == ("trunk", "layers/dense/vars/0")
+    names, ids = layers_compat.saved_layout(model)
+    assert (names["layers/dense"], ids["layers/dense/vars/0"]) == ("trunk", id(model.weights[0]))
 
 
 def test_every_loss_passes_through_the_hook():
     model, (x, y) = heads()["a"], arrays()
     predicted = keras_compat.forward(model, x, training=True)
-    with keras_compat.loss_reductions_through(lambda loss, *_: 2 * loss):
-        loss, _ = keras_compat.loss_with_parts(model, x, y, predicted, None, training=True)
+    with losses_compat.reductions_through(lambda loss, *_: 2 * loss):
+        loss, _ = losses_compat.loss_with_parts(model, (x, y, predicted, None), training=True)
     assert float(loss) == pytest.approx(2 * np.mean((predicted - y) ** 2))
     assert keras_compat.metrics_besides_losses(model) == []
 
