@@ -7,6 +7,7 @@ NAMES = (
     "calls",
     "steps",
     "startup",
+    "losses",
     "soak",
     "threads",
     "fusing",

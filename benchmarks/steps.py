@@ -37,6 +37,7 @@ TARGETS: list[tuple[str, Key, Key, float]] = [
         for engine in ("default", "graph")
         for theirs, most in ((("small", 64, "garden"), 0.1), (("small", 4, "default"), 1.3))
     ),
+    ("step", ("small", 4, "default"), ("small", 4, "alone"), 1.5),
     ("step", ("small", 640, "default"), ("small", 4, "default"), 1.5),
     ("step", ("large", 4, "default"), ("large", 4, "alone"), 1.15),
     ("step", ("large", 4, "tuned"), ("large", 4, "alone"), 0.9),
