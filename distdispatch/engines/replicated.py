@@ -35,6 +35,7 @@ class Recording(Generic[_Facts]):
 
     facts: _Facts
     meetings: Meetings
+    graph: tf.Graph
 
     def __init__(
         self,
@@ -134,9 +135,8 @@ class Replicated:
             for copy in scopes.copies(variable)
         }
 
-    @classmethod
+    @staticmethod
     def of(
-        cls,
         replicas: Replicas,
         function: Callable[..., Batch],
         specs: Sequence[Specs],
@@ -144,8 +144,12 @@ class Replicated:
         jit_compile: bool = False,
     ) -> "Replicated":
         """Traces `function(slot, *arguments)`, which returns a nest of tensors."""
-        recording = Recording(replicas, lambda *a: (function(*a), None), specs, for_xla=jit_compile)
-        return cls(recording, jit_compile=jit_compile)
+
+        def code(slot: int, *arguments: Batch) -> tuple[Batch, None]:
+            return function(slot, *arguments), None
+
+        recording = Recording(replicas, code, specs, for_xla=jit_compile)
+        return Replicated(recording, jit_compile=jit_compile)
 
     def on(self, slot: int, *arguments: Batch) -> Batch:
         """Calls it for one replica, on the current device. Its replicas must not meet."""
@@ -213,7 +217,9 @@ class _Program:
         handed_on = (tensor for stage in self.stages[:-1] for tensor in stage.graph.outputs)
         self.is_compiled = jit_compile and not any(t.dtype == tf.variant for t in handed_on)
         devices = len(recording.replicas.ids)
-        is_large = devices > _MOST_COPIES and len(recording.wiring.nodes) * devices > _MOST_COPIED_OPS
+        is_large = (
+            devices > _MOST_COPIES and len(recording.wiring.nodes) * devices > _MOST_COPIED_OPS
+        )
         function = functools.partial(
             graphs.Function,
             is_compiled=self.is_compiled,

@@ -38,7 +38,7 @@ def probabilities(
 ) -> dict[str, float]:
     """Returns each entry's chance at `step`. For a cycle, it is the entry's share of a round.
 
-    >>> probabilities({"en": 3, "ru": 1})
+    >>> dd.probabilities({"en": 3, "ru": 1})
     {'en': 0.75, 'ru': 0.25}
 
     Raises:

@@ -187,7 +187,7 @@ class HostLoop:
             stream = self._entries[pick].stream
             if stream.label not in self._fingerprints and not isinstance(stream, ShardedStream):
                 self._fingerprints[stream.label] = fingerprint(batch)
-        checksum = zlib.crc32(np.int32(picks).tobytes()) >> 1
+        checksum = zlib.crc32(np.array(picks, np.int32).tobytes()) >> 1
         mine = tf.constant([self._stopping, ended, checksum], tf.int32)
         stops, ends, checksums = self._everyones(mine).numpy().T
         if (checksums != checksum).any():

@@ -9,6 +9,7 @@ from distdispatch.text import listing
 from distdispatch.training.step.dry_run import Findings, is_seed_state
 from distdispatch.training.step.gradients import Layout, ShardPass
 from distdispatch.training.step.probe import probe
+from distdispatch.training.step.tasks import WHOLE_LOSS
 
 
 def caveats(recording: Recording[Layout], code: ShardPass, findings: Findings) -> Iterator[str]:
@@ -43,7 +44,13 @@ def caveats(recording: Recording[Layout], code: ShardPass, findings: Findings) -
             f"rows of the batch are mixed {place}, where each device sees its own shard alone. "
             "Take the other rows from dd.whole_batch(...)."
         )
-    for name in mixing.not_means:
+    if code.joins is False and WHOLE_LOSS not in mixing.is_mean:
+        yield (
+            "its compute_loss reads more of the shard than its arguments, and so runs on each "
+            "shard alone. If it is a mean over the rows, declare the model dd.per_row. Otherwise "
+            "return what it needs among the model's outputs."
+        )
+    for name in (name for name, is_mean in mixing.is_mean.items() if not is_mean):
         yield (
             f"{name} is not a mean over the rows, and is computed on each shard alone. Make it a "
             "mean, or compute it from dd.whole_batch(...)."

@@ -95,8 +95,9 @@ class ShardPass:
             list(map(guard, packing.pack(tensors))),
             [(guard(gradient.values), gradient.indices) for _, gradient in sparse],
         )
-        variables = ([variable for variable, _ in some] for some in (dense, sparse))
-        return gradients, Layout(list(measured.scalars), *variables, packing, measured)  # type: ignore[call-arg, arg-type]
+        moved_whole, moved_by_row = ([variable for variable, _ in some] for some in (dense, sparse))
+        layout = Layout(list(measured.scalars), moved_whole, moved_by_row, packing, measured)
+        return gradients, layout
 
     def measure(self, shard: Batch, fraction: tf.Tensor) -> Measurement:
         """The forward pass alone."""

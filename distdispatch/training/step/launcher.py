@@ -89,11 +89,8 @@ class Launcher:
     def _count_traces(self, specs: Specs) -> None:
         self._signatures.append(specs)
         if len(self._signatures) == _MOST_TRACES + 1:
-            self._warn(
-                "is traced again and again",
-                *self._signatures[-2:],
-                "Give all its batches one structure, rank and dtype.",
-            )
+            remedy = "Give all its batches one structure, rank and dtype."
+            self._warn("is traced again and again", self._signatures[-2], specs, remedy)
 
     def _count_shapes(self, tensors: list[tf.Tensor]) -> None:
         shapes = tuple(tensor.shape for tensor in tensors)

@@ -39,7 +39,7 @@ def per_row(loss: _Loss) -> _Loss:
     if not callable(loss):
         raise TypeError(f"per_row takes a loss function, a keras.Loss or a model; got {loss!r}.")
     if inspect.ismethod(loss):  # A bound method takes no attributes.
-        loss = functools.update_wrapper(functools.partial(loss), loss)  # type: ignore[assignment]
+        loss = functools.update_wrapper(functools.partial(loss), loss)
     setattr(loss, _MARK, True)
     return loss
 
@@ -57,7 +57,7 @@ def _is_per_row(loss: object) -> bool:
     if isinstance(loss, str) and loss.lower() in ("crossentropy", "ce"):
         return True
     loss = keras.losses.get(loss)
-    if isinstance(loss, keras.Loss) and loss.reduction in (None, "none"):  # type: ignore[attr-defined]
+    if isinstance(loss, keras.Loss) and loss.reduction in (None, "none"):
         return False  # Keras sums it for the gradient, and averages it for the report.
     if hasattr(loss, _MARK):
         return True

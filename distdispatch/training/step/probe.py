@@ -4,7 +4,8 @@ Only the forward pass runs, on one device, and every variable that it writes is 
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +15,7 @@ from distdispatch.compat import keras as keras_compat
 from distdispatch.devices import batches, randomness
 from distdispatch.devices.batches import Batch, Specs
 from distdispatch.engines.replicated import Recording
+from distdispatch.engines.wiring import Stage
 from distdispatch.training.step.dry_run import FRACTION
 from distdispatch.training.step.gradients import Layout, ShardPass
 from distdispatch.training.step.tasks import Measurement
@@ -28,11 +30,11 @@ class Mixing:
 
     Attributes:
         layer: The path of the first op whose rows depend on each other, or None if none does.
-        not_means: What messages call the scalars that are no means over rows.
+        is_mean: For each scalar that it could compute, whether that is a mean over the rows.
     """
 
     layer: str | None = None
-    not_means: Sequence[str] = ()
+    is_mean: Mapping[str, bool] = dataclasses.field(default_factory=dict)
 
 
 def probe(recording: Recording[Layout], code: ShardPass) -> Mixing:
@@ -49,8 +51,8 @@ def probe(recording: Recording[Layout], code: ShardPass) -> Mixing:
             traced, measured, rows = opened, opened.facts, None
         made_up = [_made_up(leaves, rows or _ROWS, seed) for seed in (0, 1)]
         means = {name: _Runner(traced, [value.name]) for name, value in measured.means.items()}
-        not_means = [name for name, runner in means.items() if not _is_mean(runner, made_up[0])]
-        return Mixing(_mixing_layer(traced, measured.rows, *made_up), not_means)
+        is_mean = {name: _is_mean(one, made_up[0]) for name, one in means.items() if one.can_run}
+        return Mixing(_mixing_layer(traced, measured.rows, *made_up), is_mean)
     except (tf.errors.OpError, TypeError, ValueError):
         return Mixing()  # The model refuses the made-up rows, which is no fault of the real ones.
 
@@ -70,14 +72,18 @@ class _Runner:
         self.can_run = self.body.isdisjoint(wiring.meetings) and not calls_python
         self.is_random = any("Random" in kind or "While" in kind for kind in kinds)
         self.repeats = not any(map(randomness.is_stateful_random, kinds))
-        self._names = names
-        self._stage = self._function = None
+        self.names = names
+
+    @functools.cached_property
+    def _stage(self) -> Stage:
+        return self._recording.wiring.part(self.body, self.names)
+
+    @functools.cached_property
+    def _function(self) -> graphs.Function:
+        return graphs.Function(self._stage.graph)
 
     def __call__(self, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
-        recording = self._recording
-        if self._stage is None or self._function is None:
-            self._stage = recording.wiring.part(self.body, self._names)  # type: ignore[assignment]
-            self._function = graphs.Function(self._stage.graph)  # type: ignore[assignment, attr-defined]
+        recording, function = self._recording, self._function
         with batches.on_host():
             given = map(tf.constant, [np.int32(0), *batch, np.float64(1)])
             values = {t.name: v for t, v in zip(recording.graph.inputs, given, strict=False)}
@@ -89,7 +95,7 @@ class _Runner:
             copies = [variable.values[0] for variable in variables if variable is not None]
             before = [tf.identity(copy) for copy in copies]
             try:
-                outputs = self._function.run_unoptimized([values[n] for n in self._stage.inputs])  # type: ignore[attr-defined]
+                outputs = function.run_unoptimized([values[name] for name in self._stage.inputs])
             finally:
                 for copy, value in zip(copies, before, strict=True):
                     copy.assign(value)
@@ -106,7 +112,7 @@ def _mixing_layer(
     # Up to `whole_batch`, rows must keep to themselves.
     joined = [meeting.sent for meeting in recording.meetings.held if meeting.kind == "join"]
     candidates = (_Runner(recording, [t.name]) for t in (*rows, *joined) if t.dtype.is_floating)
-    names = [name for r in candidates if r.can_run and r.repeats for name in r._names]
+    names = [name for r in candidates if r.can_run and r.repeats for name in r.names]
     changed = [np.concatenate([b[:1], a[1:2], b[2:]]) for a, b in zip(batch, other, strict=True)]
 
     def mixed(names: list[str]) -> Iterator[str]:
@@ -130,8 +136,6 @@ def _mixing_layer(
 
 
 def _is_mean(runner: _Runner, batch: Sequence[np.ndarray]) -> bool:
-    if not runner.can_run:
-        return True
     halves = [[leaf[: _ROWS // 2] for leaf in batch], [leaf[_ROWS // 2 :] for leaf in batch]]
     whole, mean = runner(batch)[0], np.mean([runner(half)[0] for half in halves])
     if runner.is_random:  # Other draws give other values, but a sum is twice as large.

@@ -22,6 +22,7 @@ from distdispatch.training.step import per_row
 
 Variable: TypeAlias = keras.Variable  # Or a tf.Variable, which an Objective may train as well.
 _Thing = TypeVar("_Thing")
+WHOLE_LOSS = "the loss"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +208,7 @@ class ModelTask(Task):
         else:
             loss, parts = losses_compat.loss_with_parts(model, arguments, training)
             if not is_per_row:
-                means["the loss"] = tf.reduce_sum(loss)
+                means[WHOLE_LOSS] = tf.reduce_sum(loss)
         model.compute_metrics(*arguments)
         scalars = {name: _reduced(tf.reduce_mean, v) for name, v in {"loss": loss, **parts}.items()}
         return Measurement(_reduced(tf.reduce_sum, loss), scalars, outputs, means, mixes)

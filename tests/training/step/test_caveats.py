@@ -169,5 +169,28 @@ def test_a_stateful_rnn_trains_on_one_device_and_is_named_on_two():
     alone.fit(*batch, 8, epochs=3, verbose=0, shuffle=False)
     train(ours, batch=batch)
     assert_close(ours.get_weights(), alone.get_weights())
-    with pytest.raises(ValueError, match="stateful layer.*memory"):
+    with pytest.raises(ValueError, match=r"stateful layer.*memory"):
         train(built(strategy_of(2), net, **options), batch=batch)
+
+
+def test_a_loss_that_stays_on_its_shard_and_cannot_be_probed_warns(caplog):
+    class Remembering(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.last = layers.Dense(1), []
+
+        def call(self, text):
+            self.last = [self.dense(tf.strings.to_number(text))]
+            return 2 * self.last[0]
+
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return ops.mean((y - y_pred) ** 2) + ops.var(self.last[0])
+
+    text = tf.strings.as_string(X)
+    with strategy_of(2).scope():
+        model = Remembering()
+        model(text)
+        model.compile("sgd")
+    train(model, batch=(text, Y))
+    (message,) = caplog.messages
+    assert "compute_loss reads more of the shard" in message
