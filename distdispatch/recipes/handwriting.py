@@ -23,5 +23,6 @@ def load() -> tuple[Split, Split]:
 
 def shuffled(arrays: Any, batch_size: int = 64) -> tf.data.Dataset:
     """Batches for training. The seed makes a resumed run exact."""
-    rows = tf.data.Dataset.from_tensor_slices(arrays)
-    return rows.shuffle(len(rows), seed=1).batch(batch_size, drop_remainder=True)
+    with tf.device("CPU:0"):  # Otherwise the arrays and the seed go by way of a GPU.
+        rows = tf.data.Dataset.from_tensor_slices(arrays)
+        return rows.shuffle(len(rows), seed=1).batch(batch_size, drop_remainder=True)

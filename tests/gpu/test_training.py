@@ -306,6 +306,18 @@ def test_a_warm_up_with_weight_decay_adds_no_read():
     assert counts_of_a_step(trainer)["reads"].sum() == 1
 
 
+@pytest.mark.slow
+@on_null_gpus(3)
+def test_an_embedding_adds_two_reads_at_most_and_stays_off_other_gpus():
+    with dd.mirrored_strategy(["GPU:1", "GPU:2"]).scope():
+        table = keras.layers.Embedding(99, 3)
+        model = compiled(table, shape=(), dtype="int64", optimizer="adamw")
+    with counted() as in_all:
+        trainer = dd.Trainer({"a": model}, [(np.arange(8), BATCH[0])], steps_per_loop=1000)
+        assert counts_of_a_step(trainer)["reads"].sum() <= 1 + 2 * 2
+    assert not in_all.allocations[0]
+
+
 @pytest.mark.parametrize(
     ("engine", "dtype", "clipnorm"),
     [

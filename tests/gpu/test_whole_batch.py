@@ -23,11 +23,11 @@ def gathered(x):
 def test_a_compiled_loss_gathers_over_nccl_and_reads_once_a_step(engine, jit_compile):
     models = built(dd.mirrored_strategy(["GPU:2", "GPU:3"]), heads, names="a", loss="dice")
     with tf.device("CPU:0"):
-        data = dataset()
+        data, with_empty_shards = dataset(batch=6), dataset()
     with counted() as in_all:
         trainer = dd.Trainer(models, data, engine=engine, jit_compile=jit_compile)
         each = counts_of_a_step(trainer)
-        assert "loss" in trainer.evaluate(data)["a"]
+        assert "loss" in trainer.evaluate(with_empty_shards)["a"]
     assert each["sums"][2] == each["sums"][3] >= 3 and not in_all.int32_sums.any()
     assert each["reads"].sum() == 1 and not each["peer_copies"].any()
     assert not in_all.allocations[:2].any()

@@ -60,12 +60,17 @@ class HostLoop:
 
     def run(self, span: Span) -> None:
         advance = functools.partial(self._advance, span)
+
+        def advance_on_host() -> bool:
+            with on_host():  # On a py_function's thread, ops without a device land on GPU:0.
+                return advance()
+
         try:
             if self._needs_tracing:
                 with contextlib.suppress(Cancelled):  # The first step then stops the span.
                     self._trace_all()
             if self._engine:
-                self._engine.repeat(advance)
+                self._engine.repeat(advance_on_host if self._replicas.on_gpus else advance)
             else:
                 with on_host():
                     while advance():
