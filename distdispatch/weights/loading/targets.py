@@ -119,7 +119,8 @@ class Target:
         _require_built(model)
         self._layers += [layer for _, layer in layer_places.walk(model)]
         kinds = {layer.name: layer_names.snake_case(type(layer).__name__) for layer in self._layers}
-        with layers_compat.without_lora(self._layers):
+        # Keras reads an optimizer's variables here, which would go by way of GPU:0.
+        with batches.on_host(), layers_compat.without_lora(self._layers):
             layout = _Layout(*layers_compat.saved_layout(model))
         outer = [] if isinstance(model, keras.Model) else [Link(model.name, kinds[model.name])]
         self.model_name = None if outer else model.name
