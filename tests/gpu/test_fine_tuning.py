@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import distdispatch as dd
-from tests.gpu.cases import counted, on_null_gpus
+from tests.gpu.cases import command_on_null_gpus, counted, on_null_gpus
 from tests.toys import heads
-from tests.training.runs import HELD_OUT, run_of
+from tests.training.runs import HELD_OUT, logged, run_of
 
 
 @pytest.mark.parametrize("engine", ["py_function", pytest.param("graph", marks=pytest.mark.slow)])
@@ -39,3 +39,17 @@ def test_the_best_and_a_resume_reach_every_gpu_of_the_job_and_no_other(engine, t
         trainer.restore_best()
         np.testing.assert_array_equal(kernels(models), np.full((2, 4, 1), 10))
     assert counts.written_bytes[0] == 0
+
+
+@pytest.mark.slow
+def test_the_launcher_validates_stops_early_and_starts_from_the_best(tmp_path):
+    def run(name, *flags):
+        flags = "--devices=GPU:1,GPU:2", f"--run_dir={tmp_path / name}", *flags
+        report, counts = command_on_null_gpus(3, "run", "digits", *flags)
+        assert counts.launches[1:3].all() and not counts.allocations[0]
+        return report["step"]
+
+    # Every loss is the same here, so the first validation stays the best.
+    assert run("first", "--epochs=3", "--eval_every=2", "--patience=2") == 6
+    assert logged(tmp_path / "first")[-1]["best"]["step"] == 2
+    assert run("second", "--steps=2", f"--init_from={tmp_path / 'first/best'}") == 2
