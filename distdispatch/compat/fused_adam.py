@@ -1,6 +1,7 @@
 """Keras's Adam and AdamW, with one kernel for each variable in place of about twenty ops."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,9 +13,11 @@ from distdispatch.compat import graphs
 from distdispatch.compat.patches import require
 
 UpdateStep: TypeAlias = Callable[[tf.Tensor, tf.Variable, tf.Tensor], None]
+# On a CPU the kernel hands each variable to other threads, which costs more than a small one takes.
+_FEWEST_VALUES_ON_CPUS = 500_000
 
 
-def update_step_of(optimizer: keras.Optimizer) -> UpdateStep:
+def update_step_of(optimizer: keras.Optimizer, on_gpus: bool) -> UpdateStep:
     """Returns what to use as its `update_step` for one step, which is its own unless it is Adam's.
 
     The kernel rounds the betas to float32, which can change the fifth digit of an update.
@@ -22,6 +25,9 @@ def update_step_of(optimizer: keras.Optimizer) -> UpdateStep:
     own = optimizer.update_step
     is_adam = getattr(own, "__func__", None) is keras.optimizers.Adam.update_step
     if not is_adam or optimizer.amsgrad or not _rounds_well(optimizer.beta_2):
+        return own
+    values = sum(math.prod(variable.shape) for variable in optimizer._trainable_variables)
+    if values < _FEWEST_VALUES_ON_CPUS and not on_gpus:
         return own
     _check_formula()
     return _fused(optimizer)

@@ -81,7 +81,11 @@ def with_one_rate(optimizer: keras.Optimizer) -> contextlib.AbstractContextManag
 
 
 def apply_to_part(
-    optimizer: keras.Optimizer, gradients: list[tf.Tensor], variables: list[keras.Variable]
+    optimizer: keras.Optimizer,
+    gradients: list[tf.Tensor],
+    variables: list[keras.Variable],
+    *,
+    on_gpus: bool,
 ) -> None:
     """Applies clipped gradients, and leaves what all variables share to `finish_step`."""
     counted: list[int] = []
@@ -89,8 +93,9 @@ def apply_to_part(
     before = None if product is None else tf.identity(product.value)
     changes = [
         (optimizer, "global_clipnorm", None),
-        (optimizer, "update_step", fused_adam.update_step_of(optimizer)),
+        (optimizer, "update_step", fused_adam.update_step_of(optimizer, on_gpus)),
         (optimizer._iterations, "assign_add", counted.append),
+        *_read_once(optimizer),
     ]
     with replaced(changes):
         optimizer.apply(gradients, variables)
@@ -160,6 +165,20 @@ def _branches_as_selections() -> contextlib.AbstractContextManager[None]:
         return tf.where(pred, true_fn(), false_fn())
 
     return replaced([(module, "smart_cond", select)])
+
+
+def _read_once(optimizer: keras.Optimizer) -> list[tuple[object, str, object]]:
+    """Changes that give all variables one reading of the step and the rate.
+
+    Grappler never merges two reads, nor what is computed from them, such as Adam's corrections.
+    """
+    if not type(optimizer).update_step.__module__.startswith("keras."):
+        return []  # It may need them as variables.
+    step, rate = map(tf.convert_to_tensor, (optimizer._iterations, optimizer.learning_rate))
+    return [
+        (optimizer._iterations, "_value", step),
+        (optimizer, "_get_current_learning_rate", lambda: rate),
+    ]
 
 
 def _is_rate(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:

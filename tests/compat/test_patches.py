@@ -16,6 +16,11 @@ from tests.toys import arrays, built, strategy_of
 CHECKS = (losses._check_hook, keras_compat._check_global_seeds, fused_adam._check_formula)
 
 
+@pytest.fixture(autouse=True)
+def small_models_are_fused(monkeypatch):
+    monkeypatch.setattr(fused_adam, "_FEWEST_VALUES_ON_CPUS", 0)
+
+
 def model_with(optimizer):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), keras.layers.Dense(1)])

@@ -177,7 +177,8 @@ class Updates:
         ]
         apply: Callable[..., None] = part.mover.apply
         if optimizers_compat.works_by_variable(part.mover):
-            apply = functools.partial(optimizers_compat.apply_to_part, part.mover)
+            on_gpus = self._replicas.on_gpus
+            apply = functools.partial(optimizers_compat.apply_to_part, part.mover, on_gpus=on_gpus)
         with (
             optimizers.on_replica(part.mover, part.variables, self._replicas, slot) as targets,
             optimizers_compat.without_loss_scale(part.mover),
