@@ -18,10 +18,11 @@ NAMES = (
     "picks",
     "surgery",
 )
+NEED_DATA = ("text",)  # These run only when they are named.
 
 named, flags = sys.argv[1:2], sys.argv[2:]
-if named and named[0] not in NAMES:
-    sys.exit(f"Name one of {', '.join(NAMES)}, or none to run them all.")
+if named and named[0] not in NAMES + NEED_DATA:
+    sys.exit(f"Name one of {', '.join(NAMES + NEED_DATA)}, or none to run them all.")
 for name in named or NAMES:
     print(f"\n## {name}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *flags], check=True)
