@@ -152,7 +152,8 @@ def _sources(
 ) -> tuple[dict[str, Source], dict[str, Source]]:
     """Reads the batches once, and returns them as sources for one device and for several."""
     streams = open_streams(job.data, list(job.registry), replicas, repeats=True, required=names)
-    alone, spread = {}, {}
+    alone: dict[str, Source] = {}
+    spread: dict[str, Source] = {}
     for name in names:
         source = job.data[name] if isinstance(job.data, Mapping) else job.data
         taken = [streams[name].next() for _ in range(steps)]

@@ -93,7 +93,7 @@ def differences(
 def _gap(found: np.ndarray, wanted: np.ndarray, slack: float = 0.0) -> float:
     """Returns the largest distance beyond `slack` times the value. NaN is far from any number."""
     differ = (found != wanted) & ~(np.isnan(found) & np.isnan(wanted))
-    found, wanted = (np.float64(np.asarray(values)[differ]) for values in (found, wanted))
+    found, wanted = (np.asarray(values)[differ].astype(np.float64) for values in (found, wanted))
     gaps = np.nan_to_num(np.abs(found - wanted) - slack * np.abs(wanted), nan=np.finfo(float).max)
     return float(np.max(gaps, initial=0.0))
 

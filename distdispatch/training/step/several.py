@@ -176,7 +176,7 @@ class SeveralPicks:
             else:
                 stage, arguments = several_stages.total_and_move, factor
             pile.squares, *pile.tensors = self._call(stage, pile.part, pile.take(), *arguments)
-        squares = scale**2 * np.array([pile.squares.numpy() for pile in piles])
+        squares = scale**2 * np.array([np.asarray(pile.squares) for pile in piles])
         if not scalers or np.isfinite(squares.sum()):
             for mover in movers:
                 is_its = [pile.part.mover is mover for pile in piles]
