@@ -40,7 +40,7 @@ def test_the_examples_run(page, pytester):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     prose = "".join(page.read_text("utf-8").split("```")[::2])
-    for target in re.findall(r"\]\(([^)#]+)", prose):
+    for target in re.findall(r"\]\((?!https://)([^)#]+)", prose):
         assert (page.parent / target).exists()
 
 

@@ -95,6 +95,7 @@ def apply_to_part(
         (optimizer, "global_clipnorm", None),
         (optimizer, "update_step", fused_adam.update_step_of(optimizer, on_gpus)),
         (optimizer._iterations, "assign_add", counted.append),
+        (optimizer._iterations, "assign", lambda _: counted.append(0)),
         *_read_once(optimizer),
     ]
     with replaced(changes):
