@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def other_modes(items):
-    """Leaves each case one mode, in turn, so that the suite stays under ten minutes."""
+    """Leaves each case one mode, in turn, so that the suite stays short."""
     turns = {}
     for item in items:
         if "mode" in item.fixturenames:

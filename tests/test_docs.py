@@ -26,7 +26,11 @@ def run_cluster_examples(page, folder):
     run_examples(page, folder)
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def as_case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "clusters"))
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if code_of(page)])
 def test_the_examples_run(page, pytester):
     if page.stem == "testing":
         pytester.makepyfile(test_example=code_of(page))

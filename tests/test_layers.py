@@ -82,6 +82,7 @@ def test_a_step_trains_the_picked_entry_as_keras_does(mode):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_fitted_model_loads_in_a_new_process(tmp_path):
     model = built(strategy_of(2), heads, names="a", middle=dense_choice)["a"]
     losses = model.fit(dataset(arrays(rows=12), 6), epochs=9, verbose=0).history["loss"]

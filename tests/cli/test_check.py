@@ -43,6 +43,7 @@ def test_a_recipe_that_differs_fails_with_a_row_per_entry_and_the_cause(cli, rec
     assert "'normed' did not train as on one" in done.err and "Traceback" not in done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["LayerNormalization", "BatchNormalization"])
 def test_json_is_all_that_is_printed(cli, recipe, norm):
     same = norm == "LayerNormalization"

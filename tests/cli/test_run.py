@@ -45,6 +45,7 @@ def recipe(tmp_path):
     forget()
 
 
+@pytest.mark.slow
 def test_the_default_job_learns_digits_quietly_in_a_new_process(tmp_path):
     done = python(ROOT / "launch/run.py", "--json", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     report = json.loads(done.stdout)
@@ -82,6 +83,7 @@ def test_devices_shows_what_a_run_would_use(cli):
     }
 
 
+@pytest.mark.slow
 def test_a_recipes_own_flags_are_recorded_and_replay_the_run(cli, recipe):
     first = cli("my job.py:job", "--rows", 3, "--seed=4", "--run_dir=first", "--json")
     assert "building with 3" in first.err
@@ -115,10 +117,12 @@ def test_functions_returns_whole_results(cli):
         assert float(line.split()[-1]) == pytest.approx(expected.sum(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_augment_learns(cli):
     assert cli("augment", "--steps=500", "--json").json["eval"]["plain"]["accuracy"] > 0.93
 
 
+@pytest.mark.slow
 def test_each_member_of_the_ensemble_labels_well(cli):
     scores = cli("ensemble", "--json").json["eval"]
     assert len(scores) == 3 and all(score["accuracy"] > 0.93 for score in scores.values())
@@ -155,6 +159,7 @@ def job():
 """
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_flags_work_and_replay(cli, tmp_path):
     (tmp_path / "tuned.py").write_text(TUNED)
     shown = cli("tuned.py:job", "--epochs=2", "--eval_every=2", "--monitor=b/mae", "--run_dir=a")

@@ -76,6 +76,7 @@ def test_names_stay_text_in_a_table(cli):
     assert "[red]x" in shown and "75.00%" in shown and "\x1b" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("launch/*.flags")), ids=lambda path: path.name)
 def test_the_shipped_flagfiles_run(cli, path):
     assert cli(f"--flagfile={path}", "--steps=1", "--json").json["step"] == 1

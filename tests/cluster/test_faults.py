@@ -65,6 +65,7 @@ def finished(folder, steps):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "victim, number",
     [
@@ -109,6 +110,7 @@ def after_signalling_the_launcher(folder, number):
         return launcher.returncode, len(workers), len(alive)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number, status",
     [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],

@@ -88,6 +88,7 @@ strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot choose a core")
 @pytest.mark.parametrize("set_up", [OURS, THE_USERS], ids=["ours", "the user's"])
 def test_one_core_does_not_deadlock(set_up):

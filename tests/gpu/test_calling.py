@@ -158,6 +158,7 @@ def test_an_error_on_one_gpu_is_raised_and_the_next_call_works(engine, wrap):
         np.testing.assert_array_equal(dispatch(X[:2], np.int32([1, 1])).value, [X[0] + X[1]] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -205,6 +206,7 @@ def test_an_entry_may_wait_for_another_dispatcher(wrap):
     np.testing.assert_array_equal(second.value, [X[0] + X[1]] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
@@ -235,6 +237,7 @@ def test_xla_compiles_an_entry_for_each_gpu():
     assert counts.launches[:2].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_example", [False, *slow_cases(True)])
 @on_null_gpus(2)
 def test_random_choice_runs_in_a_model_and_in_a_pipeline(per_example):

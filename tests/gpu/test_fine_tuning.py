@@ -10,6 +10,7 @@ from tests.toys import heads
 from tests.training.runs import HELD_OUT, logged, run_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["py_function", pytest.param("graph", marks=pytest.mark.slow)])
 @on_null_gpus(3)
 def test_the_best_and_a_resume_reach_every_gpu_of_the_job_and_no_other(engine, tmp_path):

@@ -10,6 +10,7 @@ from tests.gpu.cases import counted, on_null_gpus
 from tests.toys import built, dataset, heads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("combine", "engine", "jit_compile"),
     [

@@ -54,6 +54,7 @@ def test_one_trace_gives_each_gpu_its_own_id_variables_and_rows(engine):
 # No hangs
 
 
+@pytest.mark.slow
 @graph_first
 @on_null_gpus(2, seconds=60)
 def test_uneven_and_empty_shards_train_and_evaluate(engine):
@@ -142,6 +143,7 @@ def test_a_dispatcher_may_feed_a_trainer_through_a_generator(engine, make):
     assert dispatch.step >= 10
 
 
+@pytest.mark.slow
 @engines
 @on_null_gpus(2, seconds=60)
 def test_a_callback_may_wait_for_a_dispatcher_on_another_thread(engine):
@@ -179,6 +181,7 @@ def test_two_threads_train_at_once_and_never_meet_in_a_sum(make):
         assert list(pool.map(lambda trainer: trainer.train(150).step, trainers)) == [150, 150]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -217,6 +220,7 @@ def test_every_dtype_policy_trains(policy):
     assert trains_and_evaluates(model).sums[:2].min() >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", ["LSTM", *slow_cases("GRU")])
 @on_null_gpus(2)
 def test_a_cudnn_layer_under_xla_runs_uncompiled_with_one_warning(layer):
@@ -296,6 +300,7 @@ def test_shards_go_straight_to_their_gpus_and_a_step_reads_once(engine, source, 
     assert each["reads"].sum() == 1 and not each["peer_copies"].any()
 
 
+@pytest.mark.slow
 @on_null_gpus(2)
 def test_a_warm_up_with_weight_decay_adds_no_read():
     rate = keras.optimizers.schedules.CosineDecay(0.0, 100, warmup_target=1.0, warmup_steps=5)

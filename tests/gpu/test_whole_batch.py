@@ -33,6 +33,7 @@ def test_a_compiled_loss_gathers_over_nccl_and_reads_once_a_step(engine, jit_com
     assert not in_all.allocations[:2].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("join", [dd.whole_batch, *slow_cases(gathered)])
 @on_null_gpus(3, seconds=60)
 def test_every_gpu_gets_all_rows_of_every_dtype(join):

@@ -54,6 +54,7 @@ class Gate:
             raise self.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["arrays", "dataset", "feeder"])
 def test_results_equal_training_each_alone(kind):
     targets = {"a": Y, "b": -3 * Y}
@@ -110,6 +111,7 @@ def test_the_old_generation_is_served_and_saved_until_all_models_finish(tmp_path
     toys.assert_identical(plain.get_weights(), build(0).get_weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["error", "nan"])
 def test_a_failure_stops_the_others_and_training_goes_on_from_the_served_weights(fault):
     gate = Gate(KeyError("simulator"))

@@ -16,6 +16,7 @@ def trained(devices, steps):
     return job, job.registry["halves"].trains, trainer.evaluate(job.eval_data)["halves"]
 
 
+@pytest.mark.slow
 def test_four_devices_learn_what_one_does_with_negatives_from_all():
     _, expected, _ = trained(1, 30)
     job, (top, bottom), scores = trained(4, 30)

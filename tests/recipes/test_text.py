@@ -129,6 +129,7 @@ assert "distdispatch" not in sys.modules
     np.testing.assert_allclose(found, model(np.array(ids)), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_new_lengths_cause_no_trace_and_few_compilations(tmp_path, monkeypatch, jit_compile):
     job = text.job(write_corpora(tmp_path / "data"), encoder=str(write_encoder(tmp_path / "bert")))

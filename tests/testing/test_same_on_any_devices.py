@@ -81,6 +81,7 @@ def test_random_draws_alone_are_no_difference_and_are_random_again_afterwards():
         assert len(np.unique(tf.function(lambda: noisy(tf.ones(64)))())) == 2
 
 
+@pytest.mark.slow
 def test_only_the_entry_at_fault_is_named_although_all_share_a_trunk(caplog):
     def build():
         models = heads("adam", middle=lambda: [layers.Dropout(0.5)])

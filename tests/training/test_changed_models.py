@@ -67,6 +67,7 @@ def test_each_phase_trains_as_keras_does_after_compiling_again(in_callback, mode
     assert_close(weights_of(models), weights_of(expected))
 
 
+@pytest.mark.slow
 def test_freezing_and_unfreezing_need_no_compile_and_keep_the_optimizers_state(mode):
     def moves(until):
         before = trunk.get_weights()[0]
@@ -140,6 +141,7 @@ def slower_trunk():
     return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(others, rates))
 
 
+@pytest.mark.slow
 def test_entries_that_share_a_multi_optimizer_train_as_under_its_parts_and_resume(mode, tmp_path):
     expected, slow, fast = heads(), keras.optimizers.Adam(1e-3), keras.optimizers.Adam(0.1)
     fast.build([weight for model in expected.values() for weight in model.weights[2:]])

@@ -173,11 +173,13 @@ def test_weights_equal_those_of_one_device(case, mode):
     check(case, **mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES_ON_TWO)
 def test_every_built_in_optimizer_equals_one_device(case):
     check(case, strategy=strategy_of(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["py_function", "graph"])
 def test_a_strategy_with_tensorflows_default_all_reduce_works(engine):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
@@ -303,6 +305,7 @@ def test_synchronised_batch_statistics_equal_one_device(mode):
     assert_close(weights_of(models), weights_of(expected))
 
 
+@pytest.mark.slow
 def test_a_masked_recurrent_model_is_traced_once_and_equals_one_device():
     def build():
         middle = layers.Embedding(5, 2), layers.SimpleRNN(3, return_sequences=True)

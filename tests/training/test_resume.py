@@ -87,6 +87,7 @@ def from_generator():
     return tf.data.Dataset.from_generator(endless, output_signature=dataset().element_spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data, caveats", [(fed, 0), (Reshuffled, 1), (endless, 1), (from_generator, 1)]
 )
@@ -128,6 +129,7 @@ def test_randomness_that_cannot_be_saved_is_reported(tmp_path, caplog):
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_on_other_devices_and_engines_and_keeps_a_5_to_1_schedule(tmp_path):
     def run(directory, until, count, **options):
         registry, models = dd.Registry(), built(strategy_of(count), heads, "adam")

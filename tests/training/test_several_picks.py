@@ -163,6 +163,7 @@ def test_the_update_is_that_of_a_tape_on_one_device(mode, case):
     assert sum(trainer.planned_counts.values()) == pytest.approx(3 * STEPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["pcgrad, sparse", pytest.param("sum", marks=pytest.mark.slow)])
 def test_collectives_give_the_same_update(case, with_collectives):
     build, combine = CASES[case]
@@ -276,6 +277,7 @@ def test_each_policys_picks_are_those_of_the_plan():
         assert (-vector.numpy()).tolist() == [plan[: 3 * step].count(name) for name in "ab"]
 
 
+@pytest.mark.slow
 def test_a_trunk_that_is_unfrozen_is_trained_and_compared():
     models, data = built(strategy_of(2), dense, unclipped)
     trunk = models["a"].get_layer("trunk")
@@ -355,6 +357,7 @@ def test_an_idle_entry_and_its_optimizer_slots_stay_still():
     assert models["a"].optimizer.iterations.numpy() == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("combine", "policy"),
     [

@@ -7,6 +7,7 @@ import pytest
 from tests.processes import python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "engine, kills",
     [

@@ -38,6 +38,7 @@ def recorder(record):
     return dd.Objective(loss_fn, trains=weight, optimizer=keras.optimizers.SGD()), seen
 
 
+@pytest.mark.slow
 def test_an_idle_entry_does_not_move_and_trains_when_first_picked_at_step_1000(mode):
     class Late(dd.policies.Policy):
         def probabilities(self, weights, step):
@@ -142,6 +143,7 @@ class Indexed(keras.utils.PyDataset):
         return BATCHES[index]
 
 
+@pytest.mark.slow
 def test_every_kind_of_source_gives_the_same_training(dd_engine):
     signature = dataset().element_spec
     sources = {
@@ -230,6 +232,7 @@ def test_what_xla_cannot_compile_is_named(dd_engine):
         dd.Trainer({"odd": objective}, dataset(), engine=dd_engine, jit_compile=True).train(1)
 
 
+@pytest.mark.slow
 def test_evaluating_in_a_callback_changes_nothing_and_a_callback_can_stop(mode):
     def run(evaluates):
         models = built(
@@ -262,6 +265,7 @@ def test_picks_equal_the_plan_and_models_stay_ordinary(mode, tmp_path):
     assert registry["a"].optimizer.iterations == 50
 
 
+@pytest.mark.slow
 def test_the_bandit_favours_what_learns_on_any_engine_and_loop_length(tmp_path):
     def run(until, **options):
         with strategy_of(2).scope():

@@ -44,6 +44,7 @@ def test_a_run_records_its_alpha(tmp_path, caplog):
     assert "lora_alpha" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["m.npz", "m.safetensors", "m"])
 def test_a_merge_keeps_the_alpha_of_the_adapters_that_win(output, tmp_path, caplog):
     first, last = build(0, rank=2, alpha=6), build(1, rank=2, alpha=10)

@@ -108,6 +108,7 @@ def test_terminate_on_nan_leaves_the_last_sound_checkpoint(tmp_path):
     assert dd.Trainer(one_head(), data, directory=tmp_path).step == 2
 
 
+@pytest.mark.slow
 def test_a_phase_that_stopped_early_is_not_trained_again_in_the_next_phase(tmp_path):
     def program(until):
         trainer, models = run_of(tmp_path if until else None, steps_per_loop=2)

@@ -45,6 +45,7 @@ def switches_by_call(trainer):
     return any(not case.attr["_lower_using_switch_merge"].b for case in cases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kinds, devices, jit_compile, by_call",
     [

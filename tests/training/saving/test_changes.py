@@ -63,6 +63,7 @@ def two_phases(directory, change, until=12, **options):
     return models
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -81,6 +82,7 @@ def test_two_phases_stopped_in_either_or_between_equal_an_unbroken_run(change, t
     assert "afresh" not in caplog.text and "unfrozen" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_callback_that_unfreezes_repeats_that_in_set_state_or_is_refused(tmp_path, caplog):
     class Unfreeze(dd.Callback):
         every, is_done = 4, False
@@ -110,6 +112,7 @@ def test_a_callback_that_unfreezes_repeats_that_in_set_state_or_is_refused(tmp_p
     assert "afresh" not in caplog.text
 
 
+@pytest.mark.slow
 def test_restoring_the_best_between_phases_is_not_repeated_in_the_second(tmp_path):
     def program(directory, until):
         validation = dd.Validation(HELD_OUT, every=2, mode="max")
@@ -126,6 +129,7 @@ def test_restoring_the_best_between_phases_is_not_repeated_in_the_second(tmp_pat
         assert_identical(program(tmp_path, 9), expected)
 
 
+@pytest.mark.slow
 def test_lora_that_a_restarted_program_enables_is_restored_before_an_evaluation(tmp_path):
     def evaluation(trains_on):
         trainer, models = run_of(tmp_path, frozen_heads)

@@ -76,6 +76,7 @@ def test_steps_go_on_during_a_write_which_holds_the_values_of_its_own_step(tmp_p
     assert_identical(state_of(run_of(tmp_path, one_head)[1]), states[2])
 
 
+@pytest.mark.slow
 def test_each_checkpoint_has_its_own_values_though_their_memory_is_reused(tmp_path, on_write):
     def note(report):
         states[report.step] = state_of(models)

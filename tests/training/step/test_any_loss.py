@@ -126,6 +126,7 @@ def test_a_loss_on_the_whole_batch_equals_one_device(case, mode, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["dice", "two_outputs"])
 def test_evaluation_on_the_whole_batch_equals_keras(case, mode):
     alone, trainer, batches = compare(*CASES[case], **mode)
@@ -133,6 +134,7 @@ def test_evaluation_on_the_whole_batch_equals_keras(case, mode):
     assert trainer.evaluate(batches)["a"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_sums_that_gpus_use_join_the_whole_batch(with_collectives):
     compare(*CASES["weighted_rows"], strategy=strategy_of(4))
 

@@ -133,6 +133,7 @@ def test_variables_outside_trains_and_uses_stay_equal():
     np.testing.assert_allclose(norm.moving_mean.numpy(), 0.01 * X.mean(0), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer", [{"global_clipnorm": 0.1}, {"gradient_accumulation_steps": 2}]
 )
@@ -159,6 +160,7 @@ def test_scipy_rows_train_as_in_keras():
     assert_close(split.get_weights(), alone.get_weights())
 
 
+@pytest.mark.slow
 def test_a_stateful_rnn_trains_on_one_device_and_is_named_on_two():
     batch = np.random.default_rng(0).normal(size=(8, 5, 3)).astype("f"), Y
     options = {
