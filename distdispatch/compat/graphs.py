@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -14,6 +15,7 @@ from tensorflow.python.framework import auto_control_deps_utils, func_graph, ran
 from distdispatch.compat.tensorflow import outside_any_graph
 
 _numbers = itertools.count()
+_this_thread = threading.local()
 # Grappler knows this attribute, and TensorFlow's Python side does not let it through.
 _ONE_BODY_FOR_ALL_CALLS = "_nospecialize"
 
@@ -43,14 +45,27 @@ class Function:
         }
         self._outputs = len(graph.outputs)
         self._is_optimized_once = is_optimized_once
+        self._is_plain = not (is_compiled or stays_apart)
         attributes.MONOMORPHIC_FUNCTION_ALLOWLIST |= {_ONE_BODY_FOR_ALL_CALLS}
         self._atomic = atomic_function.from_func_graph(
             f"__distdispatch_{next(_numbers)}", graph, {k: v for k, v in marks.items() if v}
         )
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if self._is_plain and getattr(_this_thread, "has_one_device", False):
+            return self._call_as_op(inputs)
         with _calls_without_grappler() if self._is_optimized_once else contextlib.nullcontext():
             return list(self._atomic.call_flat(*map(tf.convert_to_tensor, inputs)))
+
+    def _call_as_op(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        graph, signature = tf.compat.v1.get_default_graph(), self._atomic.definition.signature
+        graph._add_function_recursive(self._atomic)
+        tensors = list(map(tf.convert_to_tensor, inputs))
+        return list(
+            graph._create_op_internal(
+                signature.name, tensors, op_def=signature, name="call"
+            ).outputs
+        )
 
     def run_unoptimized(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Runs it now. For a call or two, optimizing the graph costs more than it saves."""
@@ -59,6 +74,19 @@ class Function:
         options = ("executor_type", "", "config_proto", config.SerializeToString())
         name = self._atomic.name.decode()
         return list(execute.execute(name, self._outputs, list(inputs), options, context.context()))
+
+
+@contextlib.contextmanager
+def calls_on_one_device() -> Iterator[None]:
+    """Promises that each `Function` that this thread calls needs no device but its caller's.
+
+    In a switch that stays a call, an ordinary call is never inlined, and changes threads twice.
+    """
+    _this_thread.has_one_device = True
+    try:
+        yield
+    finally:
+        _this_thread.has_one_device = False
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from distdispatch.compat import graphs
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices.batches import Batch, Specs
 from distdispatch.devices.replicas import Replicas
@@ -86,9 +87,9 @@ def step(
     batch = parcel(lambda index: shards.cut(streams[index].next_in_graph(), sums), by_call=False)
     contributions, outcomes = [], []
     for slot in range(len(replicas.ids)):
-        with replicas.on(slot):
+        with replicas.on(slot), graphs.calls_on_one_device():
             contributions.append(parcel(functools.partial(contribute, slot)))
     for slot in range(len(replicas.ids)):
-        with replicas.on(slot):
+        with replicas.on(slot), graphs.calls_on_one_device():
             outcomes.append(on_pick(functools.partial(apply, slot)))
     return outcomes[0]
