@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -141,7 +142,10 @@ def _install_hook() -> None:
             loss = original(values, sample_weight, mask, reduction, **options)
         return hook(loss, values, sample_weight, mask, reduction)
 
-    loss_module.reduce_weighted_values = reduce
+    # A loss with a `__call__` of its own, as the sparse focal one has, imports it by name.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("keras.src.") and vars(module).get(original.__name__) is original:
+            setattr(module, original.__name__, reduce)
 
 
 @functools.cache

@@ -11,10 +11,11 @@ from distdispatch.compat import losses as losses_compat
 _Loss = TypeVar("_Loss")
 _MARK = "distdispatch_per_row"
 # Any other, such as Dice, Tversky, Circle or one that a later Keras adds, gets the whole batch.
+# So does CTC, which fails on an empty shard.
 _PER_ROW_IN_KERAS = """
     binary_crossentropy binary_focal_crossentropy categorical_crossentropy
     categorical_focal_crossentropy categorical_generalized_cross_entropy categorical_hinge
-    cosine_similarity ctc hinge huber kl_divergence log_cosh mean_absolute_error
+    cosine_similarity hinge huber kl_divergence log_cosh mean_absolute_error
     mean_absolute_percentage_error mean_squared_error mean_squared_logarithmic_error poisson
     sparse_categorical_crossentropy sparse_categorical_focal_crossentropy squared_hinge
 """.split()  # noqa: SIM905

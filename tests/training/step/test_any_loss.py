@@ -191,14 +191,21 @@ BUILT_IN = [
 ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", BUILT_IN)
+UNLIKE_THE_REST = ("CTC", "SparseCategoricalFocalCrossentropy")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in UNLIKE_THE_REST)) for n in BUILT_IN],
+)
 def test_every_loss_in_keras_equals_one_device(name):
     loss = getattr(losses, name)()
     takes_classes = name.startswith(("Sparse", "Circle", "CategoricalGeneralized"))
     build, data = net(loss, "softmax"), (X, CLASSES if takes_classes else MASKS)
     if name == "CTC":
         build, data = tagger(loss), (TOKENS, TOKENS[:, :1])
+    if name == "MeanAbsolutePercentageError":  # It divides by the targets.
+        data = X, 10 + 10 * MASKS
     compare(build, data, strategy=strategy_of(4))
 
 
