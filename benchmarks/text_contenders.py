@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -26,6 +27,10 @@ FOR_EVER = 10**6
 RATE = 1e-8
 
 
+def sources_of(job: dd.Job) -> dict[str, tf.data.Dataset]:
+    return cast(dict[str, tf.data.Dataset], job.data)
+
+
 def typical(job: dd.Job) -> dd.Job:
     """Keeps the batches of each entry's commonest width. Their specs still leave it open."""
 
@@ -33,7 +38,8 @@ def typical(job: dd.Job) -> dd.Job:
         width = statistics.mode(batch[0].shape[1] for batch in source.take(48))
         return source.filter(lambda ids, *_: tf.shape(ids)[1] == width).repeat()
 
-    return dataclasses.replace(job, data={n: of_one_width(some) for n, some in job.data.items()})
+    data = {name: of_one_width(source) for name, source in sources_of(job).items()}
+    return dataclasses.replace(job, data=data)
 
 
 def ours(name: str, job: dd.Job, stepped: Stepped) -> None:
@@ -43,7 +49,11 @@ def ours(name: str, job: dd.Job, stepped: Stepped) -> None:
 
 
 def saving(job: dd.Job, folder: str, stepped: Stepped) -> None:
-    options = {"steps_per_loop": 1, "checkpoint_every": SAVE_EVERY, "directory": folder}
+    options: dict[str, Any] = {
+        "steps_per_loop": 1,
+        "checkpoint_every": SAVE_EVERY,
+        "directory": folder,
+    }
     trainer = dd.Trainer(
         job.registry, job.data, policy=dd.policies.mixture({"intent": 1}), **options
     )
@@ -52,7 +62,7 @@ def saving(job: dd.Job, folder: str, stepped: Stepped) -> None:
 
 def hand_written(strategy: tf.distribute.Strategy, job: dd.Job, stepped: Stepped) -> None:
     """A `tf.function` for each task over distributed datasets, with the recipe's optimizers."""
-    models = list(job.registry.values())
+    models = cast(list[keras.Model], list(job.registry.values()))
     # Keras's MultiOptimizer takes no subset of its variables, so the loop calls its two parts.
     optimizers = {part.name: part for part in models[0].optimizer.optimizers}
     trunk = models[0].get_layer("encoder").trainable_variables
@@ -84,7 +94,7 @@ def hand_written(strategy: tf.distribute.Strategy, job: dd.Job, stepped: Stepped
 
         return lambda: step().numpy()
 
-    for step in itertools.cycle(map(task, models, job.data.values())):
+    for step in itertools.cycle(map(task, models, sources_of(job).values())):
         step()
         stepped()
 
@@ -92,9 +102,8 @@ def hand_written(strategy: tf.distribute.Strategy, job: dd.Job, stepped: Stepped
 def fit(job: dd.Job, stepped: Stepped) -> None:
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: stepped())
     callback.async_safe = False
-    job.registry["intent"].fit(
-        job.data["intent"], steps_per_epoch=FOR_EVER, callbacks=[callback], verbose=0, shuffle=False
-    )
+    model, source = cast(keras.Model, job.registry["intent"]), sources_of(job)["intent"]
+    model.fit(source, steps_per_epoch=FOR_EVER, callbacks=[callback], verbose=0, shuffle=False)
 
 
 def main(name: str, devices: str, data_dir: str, encoder: str) -> None:

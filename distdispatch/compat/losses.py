@@ -144,8 +144,8 @@ def _install_hook() -> None:
 
     # A loss with a `__call__` of its own, as the sparse focal one has, imports it by name.
     for name, module in list(sys.modules.items()):
-        if name.startswith("keras.src.") and vars(module).get(original.__name__) is original:
-            setattr(module, original.__name__, reduce)
+        if name.startswith("keras.src.") and vars(module).get("reduce_weighted_values") is original:
+            vars(module)["reduce_weighted_values"] = reduce
 
 
 @functools.cache
