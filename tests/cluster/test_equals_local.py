@@ -12,6 +12,8 @@ from tests.cluster import scenarios
 from tests.processes import isolated
 from tests.toys import assert_close, assert_identical, strategy_of
 
+pytestmark = pytest.mark.slow
+
 CASES = {
     2: [("py_function", "bandit"), ("graph", "weighted")],
     3: list(itertools.product(["py_function", "graph"], scenarios.POLICIES)),

@@ -206,6 +206,7 @@ def test_other_strategies_train_and_evaluate(make, engine):
 # No refusals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy", ["bfloat16", "mixed_float16", *slow_cases("float64", "float16", "mixed_bfloat16")]
 )

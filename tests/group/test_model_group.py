@@ -159,6 +159,7 @@ def test_subclassed_models_are_built_on_first_use_and_nothing_retraces():
         toys.assert_close(served_now, [model(X[:36]) for model in group.models.values()], 1e-6)
 
 
+@pytest.mark.slow
 def test_readers_see_only_whole_generations_through_random_faults_and_stops():
     rng, seen, done = random.Random(0), [], threading.Event()
     before = set(threading.enumerate())

@@ -46,6 +46,7 @@ def by_keras(models, steps):
         models["ab"[step % 2]].train_on_batch(X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_callback", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_each_phase_trains_as_keras_does_after_compiling_again(in_callback, mode):
     def change(models, step):

@@ -380,6 +380,7 @@ def test_a_resumed_run_is_identical(tmp_path, combine, policy):
     assert_identical(state_of(resumed), state_of(unbroken))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", ["sum", pytest.param("upgrad", marks=pytest.mark.slow)])
 def test_new_combinations_of_picks_are_not_traced(combine, monkeypatch):
     names = "abcde"

@@ -142,6 +142,7 @@ def test_lora_that_a_restarted_program_enables_is_restored_before_an_evaluation(
     assert evaluation(trains_on=True) == evaluation(trains_on=False)
 
 
+@pytest.mark.slow
 def test_a_new_rate_is_used_and_told_and_a_callbacks_rate_is_kept(tmp_path, caplog):
     def run(rate, until, halves=False):
         def halve(_):
