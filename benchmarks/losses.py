@@ -2,13 +2,10 @@
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 import time
 
-from benchmarks.measuring import machine, peak_megabytes
+from benchmarks.measuring import figures_from, machine, peak_megabytes
 
 ROWS, LENGTH, WIDTH = 32, 32, 256
 CLASSES = (10, 8000)
@@ -63,14 +60,7 @@ def main() -> None:
 
 
 def _in_a_process(way: str, devices: int, classes: int) -> dict[str, float]:
-    arguments = [f"--devices={devices}", "--one", way, str(classes)]
-    result = subprocess.run(
-        [sys.executable, "-m", "benchmarks.losses", *arguments],
-        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"},
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return dict(json.loads(result.stdout.splitlines()[-1]))
+    return figures_from("benchmarks.losses", f"--devices={devices}", "--one", way, str(classes))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Timing in turns, and figures with their spread."""
 
+import json
 import os
 import platform
 import resource
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
@@ -20,6 +23,17 @@ def in_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[s
     """Times each contender once a round, after a round to warm up."""
     times = [{name: seconds(run) for name, run in contenders.items()} for _ in range(rounds + 1)]
     return {name: [turn[name] for turn in times[1:]] for name in contenders}
+
+
+def figures_from(module: str, *arguments: str) -> dict[str, float]:
+    """Runs a module in a new process, and returns the JSON of its last line."""
+    result = subprocess.run(
+        [sys.executable, "-m", module, *arguments],
+        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return dict(json.loads(result.stdout.splitlines()[-1]))
 
 
 def spread(values: Sequence[float], scale: float = 1.0, digits: int = 0) -> str:

@@ -1,12 +1,8 @@
 """Processor time and memory up to the first steps of a transformer, beside Keras's `fit`."""
 
 import argparse
-import json
-import os
-import subprocess
-import sys
 
-from benchmarks.measuring import machine
+from benchmarks.measuring import figures_from, machine
 
 Figures = dict[str, float]
 ENTRIES = (1, 3, 10)
@@ -45,14 +41,7 @@ def main() -> None:
 
 
 def _measure(name: str, devices: int, counts: list[int]) -> Figures:
-    arguments = [name, str(devices), *map(str, counts)]
-    result = subprocess.run(
-        [sys.executable, "-m", "benchmarks.startup_process", *arguments],
-        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"},
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return dict(json.loads(result.stdout.splitlines()[-1]))
+    return figures_from("benchmarks.startup_process", name, str(devices), *map(str, counts))
 
 
 def _cells(figures: Figures, entries: int) -> str:
