@@ -93,13 +93,14 @@ def apply_to_part(
     before = None if product is None else tf.identity(product.value)
     changes = [
         (optimizer, "global_clipnorm", None),
-        (optimizer, "update_step", fused_adam.update_step_of(optimizer, on_gpus)),
         (optimizer._iterations, "assign_add", counted.append),
         (optimizer._iterations, "assign", lambda _: counted.append(0)),
         *_read_once(optimizer),
     ]
     with replaced(changes):
-        optimizer.apply(gradients, variables)
+        update_step = fused_adam.update_step_of(optimizer, on_gpus)  # From the one reading.
+        with replaced([(optimizer, "update_step", update_step)]):
+            optimizer.apply(gradients, variables)
     require(counted == [1], "counts an optimizer's steps with assign_add")
     if product is not None:
         product.assign(before)
