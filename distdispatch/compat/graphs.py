@@ -1,6 +1,7 @@
 """TensorFlow's traced functions, taken apart and called on other devices."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -156,6 +157,27 @@ def outside_strategy() -> Iterator[None]:
         yield
     finally:
         distribute_lib._pop_per_thread_mode()
+
+
+@contextlib.contextmanager
+def counting_one_replica(holds: bool = True) -> Iterator[None]:
+    """Makes `num_replicas_in_sync` 1 on this thread, for every strategy and replica context."""
+    _install_count()
+    before, _this_thread.counts_one = getattr(_this_thread, "counts_one", False), holds
+    try:
+        yield
+    finally:
+        _this_thread.counts_one = before
+
+
+@functools.cache
+def _install_count() -> None:
+    original = distribute_lib.StrategyBase.num_replicas_in_sync
+
+    def count(strategy: tf.distribute.Strategy) -> int:
+        return 1 if getattr(_this_thread, "counts_one", False) else original.fget(strategy)
+
+    distribute_lib.StrategyBase.num_replicas_in_sync = property(count, doc=original.__doc__)
 
 
 @contextlib.contextmanager

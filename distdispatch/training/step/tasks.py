@@ -199,14 +199,20 @@ class ModelTask(Task):
         means = {f"the add_loss of layer {layer.name!r}": tf.reduce_sum(v) for layer, v in added}
         is_per_row = self._has_per_row_loss(outputs)
         mixes = False
+        # A loss that is written for several devices divides by their number, as the step does.
         if meetings.replicas.count > 1 and (not is_per_row if joins is None else joins):
             extra = model.losses if added else []
             whole = keras.tree.map_structure(lambda leaf: _joined(leaf, meetings), arguments)
-            with meetings.alone(), losses_compat.keeping_losses(model, extra):
+            with (
+                meetings.alone(),
+                graphs.counting_one_replica(),
+                losses_compat.keeping_losses(model, extra),
+            ):
                 loss, parts = losses_compat.loss_with_parts(model, whole, training)
             mixes = meetings.differs_by_replica([loss], but=[value for _, value in added])
         else:
-            loss, parts = losses_compat.loss_with_parts(model, arguments, training)
+            with graphs.counting_one_replica(is_per_row):
+                loss, parts = losses_compat.loss_with_parts(model, arguments, training)
             if not is_per_row:
                 means[WHOLE_LOSS] = tf.reduce_sum(loss)
         model.compute_metrics(*arguments)

@@ -74,6 +74,19 @@ class Spread(keras.Sequential):
         return plain + ops.std(y_pred) + ops.max(x) * ops.mean(y_pred)
 
 
+class Averaged(keras.Sequential):
+    """As TensorFlow's guide to custom loops has it."""
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        average = tf.nn.compute_average_loss(losses.mean_squared_error(y, y_pred), sample_weight)
+        return average + tf.nn.scale_regularization_loss(self.losses)
+
+
+@dd.per_row
+def divided(y, p):
+    return ops.mean((y - p) ** 2, -1) / tf.distribute.get_strategy().num_replicas_in_sync
+
+
 class Penalty(layers.Layer):
     def call(self, x):
         self.add_loss(ops.mean(x**2))
@@ -95,6 +108,8 @@ CASES = {
     "unreduced": (net(losses.MeanSquaredError(reduction="none"), decay=None), (X, Y)),
     "two_outputs": (two_outputs, (X, (MASKS, Y))),
     "compute_loss": (net("mse", kind=Spread), (X, Y)),
+    "compute_average_loss": (net(None, kind=Averaged), (X, Y, ROW_WEIGHTS)),
+    "per_row_divided": (net(divided), (X, Y)),
     "whole_batch_in_a_layer": (net("mse", before=[Centre]), (X, Y)),
 }
 
