@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks.measuring import machine, ratio, spread
+from benchmarks.measuring import machine, spread
 
 ENTRIES = 3
 SAVE_EVERY = 8
@@ -91,17 +91,18 @@ def start(options: argparse.Namespace) -> None:
 
 
 def checkpoints(options: argparse.Namespace) -> None:
-    """A checkpoint follows its step's callbacks, so its time falls to the steps after it."""
+    """A checkpoint slows the steps just after it, and the steps after those are the yardstick."""
     with contextlib.closing(Contender("saving", options.devices, options)) as contender:
-        contender.step(4 * SAVE_EVERY - 1)
-    quiet = statistics.median(contender.times[2:SAVE_EVERY])
-    after = [contender.times[at : at + SAVE_EVERY] for at in range(0, 4 * SAVE_EVERY, SAVE_EVERY)]
-    figures = {
-        "in the next step": [ratio(times[:1], [quiet]) - 1 for times in after[1:]],
-        "until the next one": [sum(times) / quiet - SAVE_EVERY for times in after[1:]],
-    }
-    print(f"| Lost to a checkpoint | In steps of {quiet * 1e3:.0f} ms |\n|---|---|")
-    for name, values in figures.items():
+        contender.step((options.rounds + 1) * SAVE_EVERY - 1)
+    half, waited, lost = SAVE_EVERY // 2, [], []
+    for at in range(SAVE_EVERY, len(contender.times), SAVE_EVERY):
+        times = contender.times[at : at + SAVE_EVERY]
+        quiet = statistics.median(times[half:])
+        waited.append(times[0] / quiet - 1)
+        lost.append(sum(times[:half]) / quiet - half)
+    step = statistics.median(contender.times)
+    print(f"| Lost to a checkpoint | In steps of {step * 1e3:.0f} ms |\n|---|---|")
+    for name, values in {"in the next step": waited, f"in the next {half}": lost}.items():
         print(f"| {name} | {spread(values, digits=1)} |")
     print(f"\nPeak memory with checkpoints: {contender.memory:,.0f} MB.", flush=True)
 
@@ -112,7 +113,7 @@ def main() -> None:
     parser.add_argument("--data_dir", required=True, help="as for the recipe")
     parser.add_argument("--encoder", default="", help="as for the recipe")
     parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=6, help="timed steps of each entry")
+    parser.add_argument("--rounds", type=int, default=6, help="timed steps of each entry, or saves")
     parser.add_argument("--contenders", default="fit,default,tuned")
     parser.add_argument("--only", choices=parts, action="append")
     options = parser.parse_args()

@@ -43,9 +43,17 @@ def typical(job: dd.Job) -> dd.Job:
 
 
 def ours(name: str, job: dd.Job, stepped: Stepped) -> None:
+    """Takes the entries in turn, as the hand-written loop does, whatever their weights."""
+    turns = itertools.cycle(job.registry)
+
+    def after_step(report: dd.Report) -> None:
+        if list(report.metrics) != [expected := next(turns)]:
+            raise RuntimeError(f"Step {report.step} trained {[*report.metrics]}, not {expected}.")
+        stepped()
+
     options = {"policy": dd.policies.cycle(), "steps_per_loop": 1, **OURS[name]}
-    trainer = dd.Trainer(job.registry, job.data, **options)
-    trainer.train(FOR_EVER, callbacks=[lambda report: stepped()], progress=False)
+    trainer = dd.Trainer(dict(job.registry), job.data, **options)
+    trainer.train(FOR_EVER, callbacks=[after_step], progress=False)
 
 
 def saving(job: dd.Job, folder: str, stepped: Stepped) -> None:
