@@ -77,7 +77,10 @@ def _gathered(examples: Examples, batches_of_rows: tf.data.Dataset) -> tf.data.D
         parts = [tf.gather(array, rows) for array in examples.arrays]
         return tuple(part[:, :width] if part.shape.rank == 2 else part for part in parts)
 
-    return batches_of_rows.map(gather)
+    # There is nothing to tune, and the tuner's thread can hold up the exit for a minute.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches_of_rows.map(gather).with_options(options)
 
 
 def _padded(rows: Sequence[Sequence[int]], pad: int) -> np.ndarray:
