@@ -8,6 +8,8 @@ import tensorflow as tf
 _LARGEST_PACKED = 32_768
 # A vector and its parts are held at once, so none may be a large share of a large model.
 _SMALL_VECTOR, _MOST_SHARE = 2 * _LARGEST_PACKED, 1 / 16
+# Between hosts each all-reduce waits for several round trips, which cost more than any copy.
+_NETWORK_VECTOR = 1 << 22
 
 
 class Packing:
@@ -15,21 +17,29 @@ class Packing:
 
     Args:
         owners: For each example, a value that all the tensors in one vector have in common.
+        for_network: Whether the vectors travel between hosts, and so should be few and long.
 
     Attributes:
         groups: For each packed tensor, the places of the examples in it.
     """
 
-    def __init__(self, examples: Sequence[tf.Tensor], owners: Sequence[Hashable] = ()) -> None:
+    def __init__(
+        self,
+        examples: Sequence[tf.Tensor],
+        owners: Sequence[Hashable] = (),
+        for_network: bool = False,
+    ) -> None:
         self._shapes = [example.shape for example in examples]
         sizes = [shape.num_elements() for shape in self._shapes]
-        limit = max(_SMALL_VECTOR, sum(sizes) * _MOST_SHARE)
+        largest, limit = _LARGEST_PACKED, max(_SMALL_VECTOR, sum(sizes) * _MOST_SHARE)
+        if for_network:
+            largest = limit = _NETWORK_VECTOR
         self.groups: list[list[int]] = []
         filling: dict[Hashable, list[int]] = {}
         filled: dict[Hashable, int] = {}
         for index, (example, size) in enumerate(zip(examples, sizes, strict=True)):
             kind = example.dtype, owners[index] if owners else None
-            if size > _LARGEST_PACKED:
+            if size > largest:
                 self.groups.append([index])
                 continue
             if kind not in filling or filled[kind] + size > limit:

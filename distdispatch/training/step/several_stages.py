@@ -14,7 +14,6 @@ from distdispatch.devices.batches import on_host
 from distdispatch.engines.replicated import Replicated
 from distdispatch.engines.tracing import specs_of
 from distdispatch.training.step import update
-from distdispatch.training.step.packing import Packing
 from distdispatch.training.step.setting import Setting
 from distdispatch.training.step.stages import all_sum
 from distdispatch.training.step.update import Part
@@ -92,15 +91,8 @@ def flat(table: Iterable[Tensors]) -> list[tf.Tensor]:
 
 
 def _summed(setting: Setting, table: Table) -> Table:
-    replicas = setting.sums.replicas
-    if replicas.share_memory or replicas.count == 1:
-        return all_sum(setting, table)[:1]
-    packing = Packing(table[0])
-
-    def reduce(slot: int, mine: Tensors) -> Tensors:
-        return packing.unpack(setting.sums.across_devices(packing.pack(mine), slot))
-
-    return Replicated.of(replicas, reduce, [specs_of(table[0])]).on_all([[row] for row in table])
+    replicas, sums = setting.sums.replicas, all_sum(setting, table)
+    return sums[:1] if replicas.share_memory or replicas.count == 1 else sums
 
 
 def _squares(setting: Setting, sums: Table) -> tf.Tensor:

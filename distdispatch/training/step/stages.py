@@ -12,6 +12,7 @@ from distdispatch.engines.tracing import specs_of
 from distdispatch.training.step.dry_run import Findings
 from distdispatch.training.step.gradients import Gradients, Layout, ShardPass
 from distdispatch.training.step.metrics import MetricStore
+from distdispatch.training.step.packing import Packing
 from distdispatch.training.step.replica_state import ReplicaState
 from distdispatch.training.step.setting import Setting
 from distdispatch.training.step.shards import Shards
@@ -133,9 +134,12 @@ def all_sum(setting: Setting, nests: Sequence[Batch]) -> list[Batch]:
     if replicas.share_memory or replicas.count == 1:
         totals = sums.total(flat)
     else:
+        packing = Packing(flat[0], for_network=replicas.in_cluster)
+
+        def reduce(slot: int, mine: list[tf.Tensor]) -> list[tf.Tensor]:
+            return packing.unpack(sums.across_devices(packing.pack(mine), slot))
+
         # A collective takes its rank from its device, so one trace serves all replicas.
-        reduce = Replicated.of(
-            replicas, lambda slot, mine: sums.across_devices(mine, slot), [specs_of(flat[0])]
-        )
-        totals = reduce.on_all([[mine] for mine in flat])
+        traced = Replicated.of(replicas, reduce, [specs_of(flat[0])])
+        totals = traced.on_all([[mine] for mine in flat])
     return [tf.nest.pack_sequence_as(nests[0], total) for total in totals]
