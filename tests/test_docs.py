@@ -27,7 +27,8 @@ def run_cluster_examples(page, folder):
 
 
 def as_case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "clusters"))
+    is_slow = page.stem in ("clusters", "fine-tuning")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if code_of(page)])

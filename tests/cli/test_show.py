@@ -91,6 +91,7 @@ def test_a_run_of_the_first_release_is_read_and_left_as_it_was(cli, tmp_path):
     assert cli("show", old, "--json").json["runs"][0]["entries"] == run["entries"]
 
 
+@pytest.mark.slow
 def test_a_live_run_is_read_without_its_lock_and_without_tensorflow(tmp_path):
     run = write_run(tmp_path / "run")
     with (run / "metrics.jsonl").open("a") as file:

@@ -29,8 +29,9 @@ def dense():
     return keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
 
 
+@pytest.mark.slow
 @engines
-@pytest.mark.parametrize("wrap", [lambda f: f, *slow_cases(tf.function)], ids=["eager", "function"])
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 @on_null_gpus(4)
 def test_shards_go_straight_to_their_own_gpus_and_nothing_to_the_others(engine, wrap):
     strategy = dd.mirrored_strategy(["GPU:2", "GPU:3"])

@@ -66,6 +66,7 @@ def test_uneven_and_empty_shards_train_and_evaluate(engine):
     assert set(trainer.evaluate(dataset())["b"]) == {"loss", "mae"}
 
 
+@pytest.mark.slow
 @engines
 @on_null_gpus(2, seconds=60)
 def test_a_model_with_its_own_train_step(engine):
@@ -82,8 +83,9 @@ def test_a_model_with_its_own_train_step(engine):
     assert trains_and_evaluates(model, engine=engine).sums[:2].min() >= 3
 
 
+@pytest.mark.slow
 @engines
-@pytest.mark.parametrize("rows", [99_999, *slow_cases(10)])
+@pytest.mark.parametrize("rows", [99_999, 10])
 @on_null_gpus(2, seconds=60)
 def test_a_model_that_is_only_an_embedding(engine, rows):
     with dd.mirrored_strategy().scope():
@@ -278,8 +280,7 @@ def test_xla_compiles_the_step(engine):
     ("source", "engine"),
     [
         ("list", "py_function"),
-        ("dataset", "graph"),
-        *slow_cases(("list", "graph"), ("dataset", "py_function")),
+        *slow_cases(("list", "graph"), ("dataset", "py_function"), ("dataset", "graph")),
     ],
 )
 @on_null_gpus(4)

@@ -133,9 +133,9 @@ CASES = {
     "sum": (dense, "sum"),
     "pcgrad, sparse": (sparse, "pcgrad"),
     "upgrad, loss scaling": (functools.partial(dense, scaled_sgd), "upgrad"),
-    "mean, a rate per part": (functools.partial(dense, slower_trunk), "mean"),
 }
 MORE_CASES = {
+    "mean, a rate per part": (functools.partial(dense, slower_trunk), "mean"),
     "mean, sparse, loss scaling": (functools.partial(sparse, scaled_sgd), "mean"),
     "function, loss scaling": (functools.partial(dense, scaled_sgd), by_length),
     "pcgrad, no clipping": (functools.partial(dense, unclipped), "pcgrad"),

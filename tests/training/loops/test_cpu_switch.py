@@ -72,7 +72,7 @@ def test_unlike_entries_equal_one_device(kinds, devices, jit_compile, by_call):
     assert switches_by_call(trainer) == by_call
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize("optimizer", [pytest.param("sgd", marks=pytest.mark.slow), "adam"])
 def test_both_engines_report_the_same_with_statistics_dropout_and_metrics(optimizer):
     def run(engine):
         def middle():

@@ -9,7 +9,10 @@ import distdispatch as dd
 from tests.toys import arrays, strategy_of
 
 
-@pytest.mark.parametrize(("engine", "is_large"), [("py_function", True), ("graph", False)])
+@pytest.mark.parametrize(
+    ("engine", "is_large"),
+    [("py_function", True), pytest.param("graph", False, marks=pytest.mark.slow)],
+)
 def test_four_devices_and_three_entries_share_their_traces(engine, is_large, monkeypatch):
     if is_large:
         monkeypatch.setattr("distdispatch.engines.replicated._MOST_COPIED_OPS", 0)
