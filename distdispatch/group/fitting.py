@@ -104,6 +104,9 @@ class Fitter:
         def stoppable(iterator: Iterator[Batch]) -> Logs:
             if self._stop.is_set():
                 raise StoppedError
+            if self._model.steps_per_execution == 1:
+                # Keras 3.15 would read inside the graph, where a batch's own shape is unknown.
+                iterator = iter([next(iterator)])
             return function(iterator)
 
         return stoppable
