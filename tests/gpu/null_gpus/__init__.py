@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
+import mmap
 import os
 import platform
 import re
@@ -28,6 +29,7 @@ _HERE = Path(__file__).parent
 _ROOT = _HERE.parents[2]
 _PACKAGES = Path(sysconfig.get_path("platlib"))
 _NVCC = _PACKAGES / "nvidia/cuda_nvcc"
+_FRAMEWORK = _PACKAGES / "tensorflow/libtensorflow_framework.so.2"
 _HEADERS = _PACKAGES / "tensorflow/include/third_party/gpus/cuda/include"
 _NVIDIA_SYMBOL = (
     r" (_*(?:cu[A-Z]|cuda[A-Z]|cublas|cudnn|nccl[A-Z]|nvml|cufft|cusolver|cusparse)\w*)"
@@ -38,12 +40,16 @@ _LIBRARIES = (
 )
 
 
+@functools.cache
 def why_unavailable():
     """Returns the reason that null GPUs cannot be built here, or None."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         return "null GPUs need x86-64 Linux"
     if not (shutil.which("gcc") and shutil.which("nm")):
         return "null GPUs need gcc and nm"
+    with _FRAMEWORK.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
+        if code.find(b"NCCL_P2P_DISABLE") >= 0:  # A setting that only NCCL itself reads.
+            return "null GPUs cannot replace the NCCL that is linked into this TensorFlow"
     return None
 
 
@@ -112,8 +118,7 @@ def _built():
 
 def _compile(folder):
     folder.mkdir()
-    framework = _PACKAGES / "tensorflow/libtensorflow_framework.so.2"
-    symbols = subprocess.check_output(["nm", "-D", "--defined-only", framework], text=True)
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", _FRAMEWORK], text=True)
     # Every call that the stand-in does not define succeeds and does nothing.
     names = sorted(set(re.findall(_NVIDIA_SYMBOL, symbols)))
     rest = folder / "rest.c"
