@@ -118,6 +118,11 @@ def blame_entry(error: BaseException, name: str, jit_compile: bool) -> None:
         reason = next(line for line in text.splitlines() if any(s in line for s in _XLA_SIGNS))
         raise xla_error(name, reason.strip()[:400]) from error
     error.add_note(f"Raised in entry {name!r}.")
+    if "RecvAsync is cancelled" in text and "root error" not in text:
+        error.add_note(
+            "An operation failed on one device, and this is only another that waited for it. "
+            "With TF_CPP_MIN_LOG_LEVEL=1, TensorFlow logs the cause: 'aborting with status'."
+        )
 
 
 def xla_error(name: str, reason: str) -> ValueError:
