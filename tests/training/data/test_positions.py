@@ -79,7 +79,9 @@ def test_resuming_after_every_batch_keeps_the_released_order(name, early_records
         take(stream, 1)
         place = stream.save()
         assert take(stream, 10) == expected[taken : taken + 10]
-    assert (place[1] is not None) == (name in ("endless buffer", "filtered", "sampled", "files"))
+    # A few numbers that are shuffled before a flat_map count as a list of files.
+    recorded = ("endless buffer", "filtered", "sampled", "files", "windowed")
+    assert (place[1] is not None) == (name in recorded)
     assert not caplog.text
 
 
