@@ -296,4 +296,6 @@ def test_a_run_of_format_2_goes_on_as_an_unbroken_one_and_has_its_best_weights(t
     loss = resumed.evaluate(dataset())["a"]["loss"]
     assert report.counts == unbroken.counts
     assert report.best == pytest.approx({**unbroken.best, "value": loss})
+    if tf.__version__.startswith("2.22."):  # The version that wrote the sample.
+        assert report.best == pytest.approx(unbroken.best)
     assert_close(state_of(models), state_of(expected), 1e-4)
