@@ -1,6 +1,5 @@
 """Runs a Trainer's steps."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,6 +10,7 @@ from distdispatch.devices import batches, scopes
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.engines.sums import Sums
+from distdispatch.options import Options
 from distdispatch.policies.picker import Picker
 from distdispatch.training import evaluation
 from distdispatch.training.changes import Changes
@@ -25,21 +25,10 @@ from distdispatch.training.step.launcher import Launcher
 from distdispatch.training.step.optimizers import build_optimizers
 from distdispatch.training.step.setting import Setting
 from distdispatch.training.step.step import Step
-from distdispatch.training.step.surgery import Combine
 from distdispatch.training.step.tasks import Task, unique
 from distdispatch.training.step.update import Updates
 
 _logger = logging.getLogger("distdispatch")
-
-
-@dataclasses.dataclass(frozen=True)
-class StepOptions:
-    engine: str
-    jit_compile: bool
-    when_exhausted: str
-    is_saved: bool
-    picks_per_step: int = 1
-    combine: Combine = "sum"
 
 
 class Stepper:
@@ -59,7 +48,7 @@ class Stepper:
         picker: Picker,
         state: RunState,
         exchange: Exchange,
-        options: StepOptions,
+        options: Options,
     ) -> None:
         self._tasks, self._streams, self._picker, self._state = tasks, streams, picker, state
         self._exchange, self._replicas, self._options = exchange, exchange.replicas, options

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping
 import keras
 import tensorflow as tf
 
-from distdispatch.checks import one_of, whole_number
+from distdispatch.checks import whole_number
 from distdispatch.devices import scopes
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
-from distdispatch.engines import ENGINES
+from distdispatch.options import Combine, Options
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
-from distdispatch.training import WHEN_EXHAUSTED, signals
+from distdispatch.training import signals
 from distdispatch.training.data.sources import Data, open_streams
 from distdispatch.training.data.stream import Cancelled, Stream
 from distdispatch.training.epochs import Lengths
@@ -33,9 +33,8 @@ from distdispatch.training.saving.checkpoints import Checkpoints
 from distdispatch.training.saving.directory import RunDirectory
 from distdispatch.training.saving.hook_states import HookStates
 from distdispatch.training.saving.init_from import initialize
-from distdispatch.training.step.surgery import Combine, checked_combine
 from distdispatch.training.step.tasks import as_task
-from distdispatch.training.stepper import StepOptions, Stepper
+from distdispatch.training.stepper import Stepper
 from distdispatch.training.stopping import Stopping
 from distdispatch.weights.source import Sources
 
@@ -85,28 +84,23 @@ class Trainer:
         *,
         strategy: tf.distribute.Strategy | None = None,
         policy: Policy | None = None,
-        seed: int = 0,
-        engine: str = "py_function",
-        jit_compile: bool = False,
-        steps_per_loop: int = 100,
-        when_exhausted: str = "repeat",
-        directory: str | os.PathLike[str] | None = None,
-        checkpoint_every: int = 1000,
-        keep: int = 3,
-        picks_per_step: int = 1,
-        combine: Combine = "sum",
+        seed: int = Options.seed,
+        engine: str = Options.engine,
+        jit_compile: bool = Options.jit_compile,
+        steps_per_loop: int = Options.steps_per_loop,
+        when_exhausted: str = Options.when_exhausted,
+        directory: str | os.PathLike[str] | None = Options.directory,
+        checkpoint_every: int = Options.checkpoint_every,
+        keep: int = Options.keep,
+        picks_per_step: int = Options.picks_per_step,
+        combine: Combine = Options.combine,
         validation: Validation | None = None,
         init_from: Sources | None = None,
     ) -> None:
-        one_of("engine", engine, ENGINES)
-        one_of("when_exhausted", when_exhausted, WHEN_EXHAUSTED)
-        keep = whole_number("keep", keep, least=1)
-        steps_per_loop = whole_number("steps_per_loop", steps_per_loop, least=1)
-        checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
-        combine = checked_combine(combine)
+        options = Options.from_values(locals())
         if not isinstance(validation, Validation | None):
             raise TypeError("validation must be a dd.Validation(data, every=...).")
-        registry, is_saved = as_registry(registry), directory is not None
+        registry = as_registry(registry)
         picker = Picker(registry, policy, seed, has_losses=True, picks_per_step=picks_per_step)
         self._picker, self._state, self._hook_states = picker, RunState(picker), HookStates()
         self._tasks = [as_task(name, target) for name, target in registry.items()]
@@ -115,19 +109,12 @@ class Trainer:
         variables = variables or [v for t in self._tasks for o in t.optimizers for v in o.variables]
         self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
         self._exchange = Exchange(self._replicas)
-        update = {
-            "picks_per_step": picker.picks_per_step,
-            "combine": combine if isinstance(combine, str) else "a function",
-        }
-        settings = {
-            "steps_per_loop": steps_per_loop,
-            "when_exhausted": when_exhausted,
-            "checkpoint_every": checkpoint_every if is_saved else None,
+        settings = options.shared_by_workers() | {
             "validation": validation and [validation.every, validation.mode, validation.patience],
             "init_from": init_from is not None,
         }
         self._exchange.require_same(
-            picker.description() | update | settings, "Start them all with the same settings."
+            picker.description() | settings, "Start them all with the same settings."
         )
         streams = open_streams(
             data,
@@ -139,14 +126,6 @@ class Trainer:
         self._lengths = Lengths(streams, self._exchange)
         if validation is not None:
             self._held_out(validation.data)  # A wrong name or an endless source fails now.
-        options = StepOptions(
-            engine,
-            jit_compile,
-            when_exhausted,
-            is_saved=is_saved,
-            picks_per_step=picker.picks_per_step,
-            combine=combine,
-        )
         self._stepper = Stepper(self._tasks, streams, picker, self._state, self._exchange, options)
         self._thread = signals.StepThread()
         self._stopping = Stopping(self._stepper.set_stopping, self._exchange)
@@ -154,18 +133,18 @@ class Trainer:
         self._checkpoints: Checkpoints | None = None
         if directory is not None:
             self._checkpoints = Checkpoints(
-                RunDirectory(directory, keep, is_chief=self._replicas.place[0] == 0),
+                RunDirectory(directory, options.keep, is_chief=self._replicas.place[0] == 0),
                 *(self._tasks, self._stepper.seeds, streams, picker, self._state),
-                *(self._hook_states, self._exchange, update),
+                *(self._hook_states, self._exchange, options.update_rule()),
             )
         if not (self._checkpoints and self._checkpoints.restore()) and init_from is not None:
             initialize(self._tasks, init_from)
         self._hooks = Lineup(
             *(self._tasks, self._stepper, self._state, self._hook_states, self._exchange),
             lengths=self._lengths,
-            steps_per_loop=steps_per_loop,
+            steps_per_loop=options.steps_per_loop,
             checkpoints=self._checkpoints,
-            checkpoint_every=checkpoint_every,
+            checkpoint_every=options.checkpoint_every,
             validation=validation,
             validate=self._validate,
             request_stop=self.request_stop,
