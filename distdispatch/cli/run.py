@@ -19,7 +19,6 @@ from distdispatch.cli import (
     workers,
 )
 from distdispatch.cli.errors import UsageError
-from distdispatch.devices.cluster import processes as local_cluster
 from distdispatch.engines import ENGINES
 from distdispatch.job import Job
 from distdispatch.recipes import BUILT_IN
@@ -33,7 +32,7 @@ USAGE = (
     )
 )
 # These say where a run happens and how it is shown, so a replay leaves them to the user.
-_NOT_RECORDED = ("json", "verbose", "slurm")
+_NOT_RECORDED = ("json", "verbose", *workers.NOT_RECORDED)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -59,10 +58,7 @@ def define_flags(values: flags.FlagValues) -> None:
     choice("when_exhausted", WHEN_EXHAUSTED, "What to do when a source ends.")
     policy_flags.define(values)
     job_flags.define(values)
-    count("local_workers", None, "Start a cluster of this many processes on this machine.")
-    switch("slurm", "Join a cluster from Slurm's environment. TF_CONFIG needs no flag.")
-    meaning = "The seconds to wait for another worker."
-    flags.DEFINE_float("cluster_timeout", 300.0, meaning, 1.0, flag_values=values)
+    workers.define_flags(values)
     switch("json", "Print one JSON object, and nothing else, on standard output.")
     startup.define_verbose(values)
 
@@ -78,10 +74,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         recipe, rest = recipe.given(recipe_flags.parse(values.recipe, values, rest)), []
     policy_flags.check_name(values)
     startup.parse_devices(values.devices)  # A wrong value fails before TensorFlow loads.
-    if local_cluster.worker_index() is not None:
-        local_cluster.exit_with_parent()
-    elif values.local_workers:
-        workers.launch(values.local_workers, ["run", *arguments])
+    if workers.launch_if_needed(values, ["run", *arguments]):
         return
     startup.load_tensorflow(values.verbose)
     import keras
