@@ -11,7 +11,7 @@ from distdispatch.training.step.surgery import Combine
 
 if TYPE_CHECKING:
     from distdispatch import Objective, Result
-    from distdispatch.training.data.sources import Data
+    from distdispatch.data.sources import Data
     from distdispatch.training.hooks.roster import AnyCallback
     from distdispatch.weights.source import Sources
 

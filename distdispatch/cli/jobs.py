@@ -11,13 +11,13 @@ from distdispatch import atomic
 from distdispatch.calling.dispatcher import Dispatcher
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.summary import Outcome
+from distdispatch.data.sources import open_streams
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.cluster.strategy import replica_names
 from distdispatch.devices.replicas import Replicas
 from distdispatch.job import Job
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
-from distdispatch.training.data.sources import open_streams
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.reporting.progress import show_progress
 from distdispatch.training.trainer import Trainer

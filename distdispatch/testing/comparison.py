@@ -12,6 +12,8 @@ import tensorflow as tf
 
 from distdispatch.checks import whole_number
 from distdispatch.compat import draws
+from distdispatch.data.sources import open_streams
+from distdispatch.data.stream import Source
 from distdispatch.devices import batches, scopes
 from distdispatch.devices.batches import Batch, LocalBatches
 from distdispatch.devices.local import mirrored_strategy
@@ -22,8 +24,6 @@ from distdispatch.policies.picker import Picker
 from distdispatch.policies.planning import plan
 from distdispatch.testing.differences import Watched, differences, tolerance, watched
 from distdispatch.text import listing
-from distdispatch.training.data.sources import open_streams
-from distdispatch.training.data.stream import Source
 from distdispatch.training.step.tasks import as_task
 from distdispatch.training.trainer import Trainer
 

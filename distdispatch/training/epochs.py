@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 
 from distdispatch.checks import positive_number
+from distdispatch.data.stream import Stream
 from distdispatch.devices.cluster.messages import Exchange
-from distdispatch.training.data.stream import Stream
 
 
 class Lengths:

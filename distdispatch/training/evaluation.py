@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.data.stream import Cancelled, IsCancelled, ShardedStream, Stream
 from distdispatch.devices import scopes
 from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange, fingerprint
-from distdispatch.training.data.stream import Cancelled, IsCancelled, ShardedStream, Stream
 from distdispatch.training.reporting.report import Metrics
 from distdispatch.training.step.launcher import Launcher
 from distdispatch.training.step.tasks import Variable

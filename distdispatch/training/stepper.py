@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import keras
 
 from distdispatch.compat import graphs
+from distdispatch.data.stream import IsCancelled, Stream
 from distdispatch.devices import batches, scopes
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.engines.py_function import PyFunctionEngine
@@ -14,7 +15,6 @@ from distdispatch.options import Options
 from distdispatch.policies.picker import Picker
 from distdispatch.training import evaluation
 from distdispatch.training.changes import Changes
-from distdispatch.training.data.stream import IsCancelled, Stream
 from distdispatch.training.loops.graph import GraphLoop
 from distdispatch.training.loops.host import HostLoop
 from distdispatch.training.loops.span import Entry, Loop, Span

@@ -10,6 +10,8 @@ import keras
 import tensorflow as tf
 
 from distdispatch.checks import whole_number
+from distdispatch.data.sources import Data, open_streams
+from distdispatch.data.stream import Cancelled, Stream
 from distdispatch.devices import scopes
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
@@ -18,8 +20,6 @@ from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
 from distdispatch.training import signals
-from distdispatch.training.data.sources import Data, open_streams
-from distdispatch.training.data.stream import Cancelled, Stream
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.hooks.base import Hook
 from distdispatch.training.hooks.callbacks import StatefulHook

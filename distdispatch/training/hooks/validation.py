@@ -12,8 +12,8 @@ from distdispatch.training.hooks.base import Hook
 from distdispatch.training.reporting.report import Best, Metrics, Report
 
 if TYPE_CHECKING:
+    from distdispatch.data.sources import Data
     from distdispatch.devices.cluster.messages import Exchange
-    from distdispatch.training.data.sources import Data
     from distdispatch.training.saving.best import BestWeights
     from distdispatch.training.saving.hook_states import HookStates
 

@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from distdispatch.compat import graphs
 from distdispatch.compat import tensorflow as tf_compat
+from distdispatch.data.dataset_stream import DatasetStream
 from distdispatch.devices.batches import Batch, Specs
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines import switch
 from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.data.dataset_stream import DatasetStream
 from distdispatch.training.step import outcome, shards
 from distdispatch.training.step.stages import Stages
 

@@ -9,12 +9,12 @@ from typing import NoReturn
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.data.dataset_stream import states_shapes
 from distdispatch.devices.batches import on_host
 from distdispatch.engines import switch
 from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
-from distdispatch.training.data.dataset_stream import states_shapes
 from distdispatch.training.loops import cpu_switch
 from distdispatch.training.loops.span import Entry, Loop, Span
 from distdispatch.training.step import outcome, shards

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.data.dataset_stream import states_shapes
+from distdispatch.data.stream import Cancelled, ShardedStream
 from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange, fingerprint
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
-from distdispatch.training.data.dataset_stream import states_shapes
-from distdispatch.training.data.stream import Cancelled, ShardedStream
 from distdispatch.training.loops.span import Entry, Span
 from distdispatch.training.step.launcher import Ready
 from distdispatch.training.step.several import SeveralPicks

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from distdispatch.training.data.stream import Stream
+from distdispatch.data.stream import Stream
 from distdispatch.training.step import outcome
 from distdispatch.training.step.launcher import Launcher
 from distdispatch.training.step.step import Step

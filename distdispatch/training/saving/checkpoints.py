@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import keras
 import numpy as np
 
+from distdispatch.data.stream import Stream
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.policies.picker import Picker
 from distdispatch.run_format import Manifest
 from distdispatch.text import listing
 from distdispatch.training import rates
-from distdispatch.training.data.stream import Stream
 from distdispatch.training.run_state import RunState
 from distdispatch.training.saving import variables
 from distdispatch.training.saving.changes import Changes

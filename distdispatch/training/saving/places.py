@@ -5,9 +5,9 @@ import logging
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from distdispatch.data.stream import ShardedStream, State, Stream
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.text import listing
-from distdispatch.training.data.stream import ShardedStream, State, Stream
 
 _logger = logging.getLogger("distdispatch")
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from distdispatch.training.data import dataset_stream
-from distdispatch.training.data.dataset_stream import DatasetStream
-from distdispatch.training.data.python_stream import PythonStream
-from tests.training.data.pipelines import (
+from distdispatch.data import dataset_stream
+from distdispatch.data.dataset_stream import DatasetStream
+from distdispatch.data.python_stream import PythonStream
+from tests.data.pipelines import (
     PIPELINES,
     PLAIN,
     Dataset,

@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.compat import datasets as data_compat
+from distdispatch.data.dataset_stream import DatasetStream
+from distdispatch.data.python_stream import PythonStream
+from distdispatch.data.stream import ShardedStream, Source, Stream
 from distdispatch.devices import batches
 from distdispatch.devices.replicas import Replicas
 from distdispatch.feeding import feeder
 from distdispatch.text import listing, suggestion
-from distdispatch.training.data.dataset_stream import DatasetStream
-from distdispatch.training.data.python_stream import PythonStream
-from distdispatch.training.data.stream import ShardedStream, Source, Stream
 
 # A source, or a function that returns a worker's shard as one.
 Openable: TypeAlias = Source | Callable[[tf.distribute.InputContext], Source]

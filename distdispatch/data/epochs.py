@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from distdispatch.compat import datasets as data_compat
 from distdispatch.compat import shuffle_states
-from distdispatch.training.data.pipeline import Pipeline, Stage, is_unseeded
+from distdispatch.data.pipeline import Pipeline, Stage, is_unseeded
 
 # Reading a count takes time for each slot of the shuffle's buffer: about a second at this size.
 _LARGEST_BUFFER_ASKED = 1 << 16

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from distdispatch.compat import datasets as data_compat
 from distdispatch.compat import shuffle_states
-from distdispatch.training.data.pipeline import Pipeline
-from distdispatch.training.data.reader import Reader, Record
-from distdispatch.training.data.stream import State
+from distdispatch.data.pipeline import Pipeline
+from distdispatch.data.reader import Reader, Record
+from distdispatch.data.stream import State
 
 _MOST_BATCHES_COMPARED = 2000
 _BATCHES_COMPARED = 8  # At the least, and into the next pass.

@@ -7,9 +7,9 @@ import scipy.sparse
 import tensorflow as tf
 
 import distdispatch as dd
+from distdispatch.data.dataset_stream import DatasetStream
+from distdispatch.data.python_stream import PythonStream
 from distdispatch.devices import batches
-from distdispatch.training.data.dataset_stream import DatasetStream
-from distdispatch.training.data.python_stream import PythonStream
 from tests import toys
 from tests.gpu.cases import counted, on_null_gpus
 

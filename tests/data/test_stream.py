@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distdispatch as dd
-from distdispatch.training.data.dataset_stream import DatasetStream
-from distdispatch.training.data.python_stream import PythonStream
-from distdispatch.training.data.stream import Cancelled, ShardedStream
+from distdispatch.data.dataset_stream import DatasetStream
+from distdispatch.data.python_stream import PythonStream
+from distdispatch.data.stream import Cancelled, ShardedStream
 from tests.processes import python
 
 ROWS = np.arange(3).reshape(3, 1)
@@ -70,7 +70,7 @@ def test_a_saved_place_lies_before_every_batch_that_was_not_trained(kind, action
 
 @pytest.mark.parametrize("kind", ["generator", "dataset", "sharded"])
 def test_a_blocked_read_can_be_given_up_and_loses_nothing(kind, monkeypatch):
-    monkeypatch.setattr("distdispatch.training.data.stream._GRACE_SECONDS", 0)
+    monkeypatch.setattr("distdispatch.data.stream._GRACE_SECONDS", 0)
     gate = threading.Event()
 
     def rows():
@@ -183,8 +183,8 @@ BLOCKED = """
 import os, sys, threading, time
 import numpy as np, tensorflow as tf
 import distdispatch as dd
-from distdispatch.training.data.stream import Cancelled
-from tests.training.data.test_stream import SPEC, stream_of
+from distdispatch.data.stream import Cancelled
+from tests.data.test_stream import SPEC, stream_of
 
 def rows():
     yield np.array([1])

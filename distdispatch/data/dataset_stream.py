@@ -11,13 +11,13 @@ from typing import TypeGuard
 import tensorflow as tf
 
 from distdispatch.compat import datasets as data_compat
+from distdispatch.data import epochs, old_positions
+from distdispatch.data.old_positions import Verdict
+from distdispatch.data.pipeline import Pipeline
+from distdispatch.data.reader import UNSAVABLE, Reader, Record
+from distdispatch.data.stream import SKIPS, IsCancelled, SourceStream, State, Stream
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
-from distdispatch.training.data import epochs, old_positions
-from distdispatch.training.data.old_positions import Verdict
-from distdispatch.training.data.pipeline import Pipeline
-from distdispatch.training.data.reader import UNSAVABLE, Reader, Record
-from distdispatch.training.data.stream import SKIPS, IsCancelled, SourceStream, State, Stream
 
 _logger = logging.getLogger("distdispatch")
 _IS_RANDOM = (

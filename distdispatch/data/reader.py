@@ -9,9 +9,9 @@ import tensorflow as tf
 from distdispatch.compat import dataset_copies, shuffle_states
 from distdispatch.compat import datasets as data_compat
 from distdispatch.compat.datasets import inputs_of, kind_of
-from distdispatch.training.data import epochs
-from distdispatch.training.data.file_caches import FileCache
-from distdispatch.training.data.pipeline import Pipeline, Stage
+from distdispatch.data import epochs
+from distdispatch.data.file_caches import FileCache
+from distdispatch.data.pipeline import Pipeline, Stage
 
 UNSAVABLE = (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError)
 

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
+from distdispatch.data.reading import Read, ReadingThread
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch, LocalBatches, Specs
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.data.reading import Read, ReadingThread
 
 _logger = logging.getLogger("distdispatch")
 SKIPS = "is read again from its start on resume, which is exact only if it repeats its batches"
