@@ -1,4 +1,7 @@
-"""What a release offered stays. `python -m tests.test_surface` prints today's surface."""
+"""A snapshot of the public names, defaults and flags, so that none changes by accident.
+
+To record a change: `python -m tests.test_surface > tests/surface.txt`.
+"""
 
 import dataclasses
 import importlib
@@ -48,10 +51,8 @@ def surface():
             yield from (f"{command} --{name} takes {choice}" for choice in choices)
 
 
-def test_nothing_is_removed_or_changed_and_additions_are_recorded():
-    recorded, found = set(SNAPSHOT.read_text().splitlines()), set(surface())
-    assert not recorded - found, "A released name, default or flag is gone."
-    assert not found - recorded, f"Add these lines to {SNAPSHOT.name}."
+def test_the_surface_matches_its_snapshot():
+    assert set(surface()) == set(SNAPSHOT.read_text().splitlines())
 
 
 @pytest.mark.slow
