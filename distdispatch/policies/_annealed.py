@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from distdispatch.checks import positive_number, whole_number
-from distdispatch.policies.base import BuiltInPolicy, Policy, powers
+from distdispatch.policies.base import Policy, powers
 
 
 def annealed(
@@ -13,12 +13,17 @@ def annealed(
 ) -> Policy:
     """p ∝ weight ** a, where a moves linearly from `start` at step 0 to `end` at `steps`.
 
-    With `stages`, a moves in that many equal stairs, the first at `start` and the last at `end`.
-
     >>> import distdispatch as dd
     >>> policy = dd.policies.annealed(steps=100, end=0)
     >>> [dd.probabilities({"en": 3, "sw": 1}, policy=policy, step=s)["sw"] for s in (0, 100)]
     [0.25, 0.5]
+
+    Args:
+        steps: The step at which the exponent reaches `end`. It stays there afterwards.
+        start: The first exponent. 1 follows the weights.
+        end: The last exponent. 0 gives every entry the same chance.
+        stages: Moves the exponent in this many equal stairs, the first at `start` and the last at
+            `end`. `None` moves it at every step.
 
     Raises:
         ValueError: An exponent is negative, or there are more stages than steps.
@@ -33,7 +38,7 @@ def annealed(
 
 
 @dataclasses.dataclass(frozen=True)
-class Annealed(BuiltInPolicy):
+class Annealed(Policy):
     steps: int
     start: float
     end: float

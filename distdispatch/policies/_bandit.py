@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from distdispatch.checks import one_of, positive_number, whole_number
-from distdispatch.policies.base import BuiltInPolicy, Policy, Sampler, SamplerState
+from distdispatch.policies.base import Policy, Sampler, SamplerState
 from distdispatch.policies.trends import LossTrends
 
 _REWARDS = ("progress", "loss")
@@ -35,7 +35,7 @@ def bandit(*, reward: str = "progress", update_every: int = 50, exploration: flo
 
 
 @dataclasses.dataclass(frozen=True)
-class Bandit(BuiltInPolicy):
+class Bandit(Policy):
     reward: str
     update_every: int
     exploration: float
@@ -52,11 +52,11 @@ class Bandit(BuiltInPolicy):
     def same_until(self, step: int) -> int:
         return (step // self.update_every + 1) * self.update_every
 
-    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
-        return _Learner(self, weights, seed, per_step)
+    def make_sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
+        return _BanditSampler(self, weights, seed, per_step)
 
 
-class _Learner(Sampler):
+class _BanditSampler(Sampler):
     policy: Bandit
     needs_losses = True
 
@@ -100,14 +100,14 @@ class _Learner(Sampler):
         self._recent_picks = np.delete(self._recent_picks, index)
         self._trends.table = np.delete(self._trends.table, index, axis=0)
 
-    def state(self) -> SamplerState:
+    def get_state(self) -> SamplerState:
         return {
             "scores": self._scores.tolist(),
             "recent_picks": self._recent_picks.tolist(),
             "trends": self._trends.table.tolist(),
         }
 
-    def restore(self, state: SamplerState) -> None:
+    def set_state(self, state: SamplerState) -> None:
         if "scores" in state:  # They are missing when the run so far used another policy.
             self._scores = np.array(state["scores"])
             self._recent_picks = np.array(state["recent_picks"])

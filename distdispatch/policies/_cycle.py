@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from distdispatch.policies import draws
-from distdispatch.policies.base import BuiltInPolicy, Policy, Sampler
+from distdispatch.policies.base import Policy, Sampler
 
 _LONGEST_ROUND = 2**62
 _LONGEST_SORTED_ROUND = 2**16
@@ -16,11 +16,12 @@ _MIXING_PASSES = 8
 def cycle(*, shuffle: bool = False) -> Policy:
     """Whole-number weights are counts: `{"critic": 5, "generator": 1}` gives five, then one.
 
-    `shuffle=True` permutes each round anew.
-
     >>> import distdispatch as dd
     >>> "".join(dd.plan({"a": 2, "b": 1}, 6, policy=dd.policies.cycle()))
     'aabaab'
+
+    Args:
+        shuffle: Whether each round has a new, seeded order.
 
     Raises:
         ValueError: Where the policy is used, if a weight is not a whole number.
@@ -31,13 +32,16 @@ def cycle(*, shuffle: bool = False) -> Policy:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cycle(BuiltInPolicy):
+class Cycle(Policy):
     shuffle: bool
 
     def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
         return weights
 
-    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
+    def same_until(self, step: int) -> None:
+        return None
+
+    def make_sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
         for name, weight in weights.items():
             if not weight.is_integer():
                 raise ValueError(
@@ -46,10 +50,10 @@ class Cycle(BuiltInPolicy):
                 )
         if sum(map(int, weights.values())) > _LONGEST_ROUND:
             raise ValueError("The weights add up to more than 2**62 picks a round. Use less.")
-        return _Rounds(self, weights, seed, per_step)
+        return _CycleSampler(self, weights, seed, per_step)
 
 
-class _Rounds(Sampler):
+class _CycleSampler(Sampler):
     policy: Cycle
 
     def picks(self, start: int, steps: int) -> np.ndarray:

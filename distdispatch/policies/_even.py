@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from distdispatch.policies.base import BuiltInPolicy, Policy, Sampler
+from distdispatch.policies.base import Policy, Sampler
 
 
 def even() -> Policy:
@@ -22,15 +22,18 @@ def even() -> Policy:
 
 
 @dataclasses.dataclass(frozen=True)
-class Even(BuiltInPolicy):
+class Even(Policy):
     def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
         return weights
 
-    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
-        return _Spacer(self, weights, seed, per_step)
+    def same_until(self, step: int) -> None:
+        return None
+
+    def make_sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
+        return _EvenSampler(self, weights, seed, per_step)
 
 
-class _Spacer(Sampler):
+class _EvenSampler(Sampler):
     def picks(self, start: int, steps: int) -> np.ndarray:
         return _spaced(_whole(self.values), start * self.per_step, steps * self.per_step)
 

@@ -10,12 +10,16 @@ import numpy as np
 
 from distdispatch.checks import positive_number
 from distdispatch.policies._weighted import weighted
-from distdispatch.policies.base import BuiltInPolicy, Policy, Sampler, powers
+from distdispatch.policies.base import Policy, Sampler, powers
 from distdispatch.text import suggestion
 
 Parts: TypeAlias = "Mapping[str, float] | Iterable[tuple[str | Policy | Parts, float]]"
 
 _FORMS = "Write {name: weight}, or [(name or mixture, weight), ...]."
+_MOST_LEVELS = 100
+_TOO_DEEP = (
+    f"A mixture may be nested {_MOST_LEVELS} levels deep, and this one is deeper. Flatten it."
+)
 
 
 def mixture(parts: Parts, *, temperature: float = 1.0) -> Policy:
@@ -38,14 +42,19 @@ def mixture(parts: Parts, *, temperature: float = 1.0) -> Policy:
 
     Raises:
         TypeError: `parts` has another form.
-        ValueError: A weight is negative, or a level has no positive one. A name that is no entry
-            is refused where the policy is used.
+        ValueError: A weight is negative, a level has no positive one, or the nesting is deeper
+            than 100 levels. A name that is no entry is refused where the policy is used.
     """
-    temperature = positive_number("temperature", temperature, inf=True)
+    return _level(parts, positive_number("temperature", temperature, inf=True), _MOST_LEVELS)
+
+
+def _level(parts: Parts, temperature: float, levels_left: int) -> "Mixture":
+    if not levels_left:
+        raise ValueError(_TOO_DEEP)
     if isinstance(parts, (str, bytes)) or not isinstance(parts, Iterable):
         raise TypeError(f"A mixture cannot be made of {parts!r}. {_FORMS}")
     pairs = parts.items() if isinstance(parts, Mapping) else parts
-    checked = tuple(_checked_part(pair, temperature) for pair in pairs)
+    checked = tuple(_checked_part(pair, temperature, levels_left - 1) for pair in pairs)
     if not checked:
         raise ValueError(f"A level of the mixture is empty. {_FORMS}")
     if not any(weight for _, weight in checked):
@@ -53,24 +62,33 @@ def mixture(parts: Parts, *, temperature: float = 1.0) -> Policy:
     return Mixture(checked, temperature)
 
 
-def _checked_part(pair: object, temperature: float) -> "tuple[str | Mixture, float]":
+def _checked_part(
+    pair: object, temperature: float, levels_left: int
+) -> "tuple[str | Mixture, float]":
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise TypeError(f"A mixture holds {pair!r}, which is not a pair. {_FORMS}")
     part, weight = pair
     if isinstance(part, (Mapping, list, tuple)):
-        part = mixture(part, temperature=temperature)
+        part = _level(part, temperature, levels_left)
     if not isinstance(part, (str, Mixture)):
         raise TypeError(
             f"A mixture holds {part!r}, which is neither a name nor a mixture. {_FORMS}"
         )
+    if isinstance(part, Mixture) and part.depth > levels_left:
+        raise ValueError(_TOO_DEEP)
     label = repr(part) if isinstance(part, str) else f"the level with {next(iter(part.shares))!r}"
     return part, positive_number(f"The weight of {label} in the mixture", weight, zero=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixture(BuiltInPolicy):
+class Mixture(Policy):
     parts: "tuple[tuple[str | Mixture, float], ...]"
     temperature: float
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """The number of levels, this one included."""
+        return 1 + max(0 if isinstance(part, str) else part.depth for part, _ in self.parts)
 
     @functools.cached_property
     def shares(self) -> dict[str, float]:
@@ -89,7 +107,7 @@ class Mixture(BuiltInPolicy):
             "dd.probabilities(registry, policy=mixture)."
         )
 
-    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
+    def make_sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
         for name in self.shares:
             if name not in weights:
                 raise ValueError(
@@ -99,5 +117,5 @@ class Mixture(BuiltInPolicy):
         shares = {name: self.shares.get(name, 0.0) for name in weights}
         return Sampler(weighted(), shares, seed, per_step)
 
-    def description(self) -> str:
+    def settings_text(self) -> str:
         return f"Mixture(parts={self.parts!r}, temperature={self.temperature})"

@@ -7,15 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from distdispatch.checks import whole_number
-from distdispatch.policies.base import (
-    BuiltInPolicy,
-    Policy,
-    Sampler,
-    SamplerState,
-    checked_policy,
-    describe,
-    sampler_for,
-)
+from distdispatch.policies.base import Policy, Sampler, SamplerState, checked_policy
 
 
 def staged(stages: Mapping[int, Policy]) -> Policy:
@@ -29,6 +21,9 @@ def staged(stages: Mapping[int, Policy]) -> Policy:
     >>> policy = dd.policies.staged({0: dd.policies.mixture({"a": 1}), 3: dd.policies.cycle()})
     >>> "".join(dd.plan({"a": 1, "b": 1}, 7, policy=policy))
     'aaababa'
+
+    Args:
+        stages: `{first step: policy}`.
 
     Raises:
         TypeError: `stages` is not `{first step: policy}`.
@@ -47,7 +42,7 @@ def staged(stages: Mapping[int, Policy]) -> Policy:
 
 
 @dataclasses.dataclass(frozen=True)
-class Staged(BuiltInPolicy):
+class Staged(Policy):
     firsts: tuple[int, ...]
     policies: tuple[Policy, ...]
 
@@ -62,23 +57,24 @@ class Staged(BuiltInPolicy):
     def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
         return self.policies[self.stage_at(step)].probabilities(weights, step)
 
-    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
-        return _Stages(self, weights, seed, per_step)
+    def make_sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> Sampler:
+        return _StagedSampler(self, weights, seed, per_step)
 
-    def description(self) -> str:
-        stages = zip(self.firsts, map(describe, self.policies), strict=True)
+    def settings_text(self) -> str:
+        texts = (policy.settings_text() for policy in self.policies)
+        stages = zip(self.firsts, texts, strict=True)
         return f"Staged({', '.join(f'{first}: {text}' for first, text in stages)})"
 
 
-class _Stages(Sampler):
-    """Can pick whatever one of its stages can, and translates between their indices and its own."""
+class _StagedSampler(Sampler):
+    """Has a sampler for each stage, and maps each one's entry indices to its own."""
 
     policy: Staged
 
     def __init__(
         self, policy: Staged, weights: Mapping[str, float], seed: int, per_step: int
     ) -> None:
-        self._stages = [sampler_for(stage, weights, seed, per_step) for stage in policy.policies]
+        self._stages = [stage.make_sampler(weights, seed, per_step) for stage in policy.policies]
         pickable = {name for stage in self._stages for name in stage.names}
         super().__init__(policy, {n: float(n in pickable) for n in weights}, seed, per_step)
         self.needs_losses = any(stage.needs_losses for stage in self._stages)
@@ -122,18 +118,18 @@ class _Stages(Sampler):
         super().drop(index)
         self._find_places()
 
-    def state(self) -> SamplerState:
+    def get_state(self) -> SamplerState:
         return {
-            f"stage {first}": {"entries": list(stage.names), "learned": stage.state()}
+            f"stage {first}": {"entries": list(stage.names), "learned": stage.get_state()}
             for first, stage in zip(self.policy.firsts, self._stages, strict=True)
             if stage.needs_losses
         }
 
-    def restore(self, state: SamplerState) -> None:
+    def set_state(self, state: SamplerState) -> None:
         for first, stage in zip(self.policy.firsts, self._stages, strict=True):
             saved = state.get(f"stage {first}")
             if saved and saved["entries"] == stage.names:
-                stage.restore(saved["learned"])
+                stage.set_state(saved["learned"])
 
     def _find_places(self) -> None:
         place = {name: index for index, name in enumerate(self.names)}
@@ -146,8 +142,8 @@ class _Stages(Sampler):
         due = self.policy.stage_at(step)
         if self._stages[due].names:
             return self._stages[due]
-        stand_ins = [*self._stages[due:], *reversed(self._stages[:due])]
-        return next((stage for stage in stand_ins if stage.names), self._stages[due])
+        substitutes = [*self._stages[due:], *reversed(self._stages[:due])]
+        return next((stage for stage in substitutes if stage.names), self._stages[due])
 
     def _spans(self, start: int, stop: int) -> Iterator[tuple[Sampler, int, int]]:
         while start < stop:

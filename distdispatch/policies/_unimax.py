@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from distdispatch.checks import positive_number
-from distdispatch.policies.base import BuiltInPolicy, Policy
+from distdispatch.policies.base import Policy
 
 
 def unimax(*, budget: float, max_epochs: float) -> Policy:
@@ -18,6 +18,10 @@ def unimax(*, budget: float, max_epochs: float) -> Policy:
     >>> dd.probabilities({"en": 9000, "ru": 3000, "sw": 100}, policy=policy)
     {'en': 0.4, 'ru': 0.4, 'sw': 0.2}
 
+    Args:
+        budget: How much the run trains on in all, in the weights' unit.
+        max_epochs: The most passes over any entry's data.
+
     Raises:
         ValueError: `budget` or `max_epochs` is not above 0.
     """
@@ -25,7 +29,7 @@ def unimax(*, budget: float, max_epochs: float) -> Policy:
 
 
 @dataclasses.dataclass(frozen=True)
-class Unimax(BuiltInPolicy):
+class Unimax(Policy):
     budget: float
     max_epochs: float
 
@@ -37,3 +41,6 @@ class Unimax(BuiltInPolicy):
         # Once one entry can take its even share, every larger entry takes the same.
         level = even_shares[even_shares <= limits][:1].tolist() or [np.inf]
         return np.asarray(np.minimum(self.max_epochs * weights, level[0]))
+
+    def same_until(self, step: int) -> None:
+        return None

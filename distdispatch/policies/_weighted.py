@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from distdispatch.checks import positive_number
-from distdispatch.policies.base import BuiltInPolicy, Policy, powers
+from distdispatch.policies.base import Policy, powers
 
 
 def weighted(
@@ -14,11 +14,14 @@ def weighted(
 ) -> Policy:
     """p ∝ min(weight, cap) ** (1 / temperature).
 
-    `temperature` may be a function of the step. `math.inf` gives every entry the same chance.
-
     >>> import distdispatch as dd
     >>> dd.probabilities({"en": 900, "sw": 100}, policy=dd.policies.weighted(cap=300))
     {'en': 0.75, 'sw': 0.25}
+
+    Args:
+        temperature: A number, or a function of the step. `math.inf` gives every entry the same
+            chance.
+        cap: The most that a weight counts for.
 
     Raises:
         ValueError: `temperature` or `cap` is not above 0.
@@ -29,7 +32,7 @@ def weighted(
 
 
 @dataclasses.dataclass(frozen=True)
-class Weighted(BuiltInPolicy):
+class Weighted(Policy):
     temperature: float | Callable[[int], float]
     cap: float | None
 

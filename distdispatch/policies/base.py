@@ -18,28 +18,38 @@ class Policy(abc.ABC):
 
     @abc.abstractmethod
     def probabilities(self, weights: np.ndarray, step: int) -> np.ndarray:
-        """Returns a number of 0 or more per weight, from the arguments alone.
+        """Returns each entry's chance, from the arguments alone. The chances need not sum to 1.
 
-        `weights` holds the positive weights of the entries that can be picked, in the registry's
-        order. The result need not sum to 1.
+        Args:
+            weights: The positive weights of the entries that can be picked, in the registry's
+                order.
+            step: The step, counted from 0.
         """
 
-
-class BuiltInPolicy(Policy):
-    """A policy that can say more about itself than its probabilities.
-
-    These methods are kept off `Policy`, where they could clash with the names in users' subclasses.
-    """
-
     def same_until(self, step: int) -> int | None:
-        """The first later step whose probabilities may differ; None if there is none."""
-        return None
+        """Returns the first later step whose probabilities may differ, or None if there is none.
 
-    def sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> "Sampler":
+        Override it so that the picks up to that step are drawn in one go, which is faster.
+
+        Args:
+            step: A step of the run, counted from 0.
+        """
+        return step + 1
+
+    def make_sampler(self, weights: Mapping[str, float], seed: int, per_step: int) -> "Sampler":
+        """Returns what makes one run's picks. By default it draws from `probabilities`.
+
+        Args:
+            weights: Every entry's weight, 0 included.
+            seed: The run's seed.
+            per_step: The number of picks in a step.
+        """
         return Sampler(self, weights, seed, per_step)
 
-    def description(self) -> str:
-        return _settings_text(self)
+    def settings_text(self) -> str:
+        """Returns text that is equal in two processes when their policies are."""
+        settings = ", ".join(f"{key}={_stable(value)}" for key, value in vars(self).items())
+        return f"{type(self).__name__}({settings})"
 
 
 def checked_policy(name: str, policy: object) -> Policy:
@@ -52,26 +62,8 @@ def checked_policy(name: str, policy: object) -> Policy:
     return policy
 
 
-def sampler_for(
-    policy: Policy, weights: Mapping[str, float], seed: int, per_step: int
-) -> "Sampler":
-    """Binds a policy to every entry's weight, a seed and the number of picks in a step."""
-    if isinstance(policy, BuiltInPolicy):
-        return policy.sampler(weights, seed, per_step)
-    return Sampler(policy, weights, seed, per_step)
-
-
-def describe(policy: Policy) -> str:
-    """Returns text that is equal in two processes when their policies are."""
-    return policy.description() if isinstance(policy, BuiltInPolicy) else _settings_text(policy)
-
-
-def _settings_text(policy: Policy) -> str:
-    settings = ", ".join(f"{key}={_stable(value)}" for key, value in vars(policy).items())
-    return f"{type(policy).__name__}({settings})"
-
-
 def _stable(value: object) -> str:
+    """Returns a repr without memory addresses, which differ between processes."""
     if isinstance(value, (list, tuple, np.ndarray)):
         return f"[{', '.join(map(_stable, np.asarray(value, object).ravel().tolist()))}]"
     if value is None or isinstance(value, (str, int, float)):
@@ -89,7 +81,7 @@ def powers(weights: np.ndarray, exponent: float) -> np.ndarray:
 
 
 class Sampler:
-    """A policy at work on `names`, the entries that it can pick. Indices count those only.
+    """Makes a policy's picks among `names`, the entries that it can pick. Indices count those.
 
     Starts and stops count steps, and a step has `per_step` picks.
     """
@@ -139,7 +131,7 @@ class Sampler:
         return counts * self.per_step
 
     def same_until(self, step: int) -> int | None:
-        return self.policy.same_until(step) if isinstance(self.policy, BuiltInPolicy) else step + 1
+        return self.policy.same_until(step)
 
     def horizon(self, step: int) -> int | None:
         """The first later step whose picks may depend on losses that are still to come."""
@@ -152,11 +144,11 @@ class Sampler:
     def observe(self, start: int, indices: np.ndarray, losses: np.ndarray) -> None:
         """Takes the losses of consecutive steps. Only a policy that learns uses them."""
 
-    def state(self) -> SamplerState:
+    def get_state(self) -> SamplerState:
         return {}
 
-    def restore(self, state: SamplerState) -> None:
-        """Takes back what `state` returned."""
+    def set_state(self, state: SamplerState) -> None:
+        """Restores what `get_state` returned."""
 
     def _stretches(self, start: int, stop: int, shortest: int) -> Iterator[tuple[int, int]]:
         while start < stop:

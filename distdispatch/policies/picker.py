@@ -7,7 +7,7 @@ import numpy as np
 
 from distdispatch.checks import checked_seed, whole_number
 from distdispatch.policies._weighted import weighted
-from distdispatch.policies.base import Policy, SamplerState, checked_policy, describe, sampler_for
+from distdispatch.policies.base import Policy, SamplerState, checked_policy
 from distdispatch.registry import as_weights
 
 _BLOCK = 512
@@ -41,7 +41,7 @@ class Picker:
         self.seed = checked_seed(seed)
         self.picks_per_step = whole_number("picks_per_step", picks_per_step, least=1)
         self.policy = weighted() if policy is None else checked_policy("policy", policy)
-        self._sampler = sampler_for(self.policy, self.weights, self.seed, self.picks_per_step)
+        self._sampler = self.policy.make_sampler(self.weights, self.seed, self.picks_per_step)
         if self._sampler.needs_losses and not has_losses:
             raise ValueError(
                 "The bandit learns from training losses, and there are none here. Use it with "
@@ -87,7 +87,7 @@ class Picker:
         return self._for_all(self._sampler.expected_counts(start, stop))
 
     def drop(self, index: int) -> None:
-        """Shares out an entry's picks among the others from now on."""
+        """Stops picking an entry. Its share goes to the others."""
         if index not in self._active:  # It may have been picked twice in its last step.
             return
         place = int(np.searchsorted(self._active, index))
@@ -108,22 +108,22 @@ class Picker:
             "seed": self.seed,
             "entries": self.names,
             "weights": self.weights,
-            "policy": describe(self.policy),
+            "policy": self.policy.settings_text(),
             **several,
         }
 
-    def state(self) -> PickerState:
+    def get_state(self) -> PickerState:
         return {
             "dropped": [self.names[index] for index in self._dropped],
             "active": [self.names[index] for index in self._active],
-            "learned": self._sampler.state(),
+            "learned": self._sampler.get_state(),
         }
 
-    def restore(self, state: PickerState) -> None:
+    def set_state(self, state: PickerState) -> None:
         for index in map(self.names.index, state["dropped"]):
             self.drop(index)
         if state["active"] == [self.names[index] for index in self._active]:
-            self._sampler.restore(state["learned"])
+            self._sampler.set_state(state["learned"])
             self._block = (0, [])
 
     def _for_all(self, values: np.ndarray) -> np.ndarray:

@@ -25,6 +25,14 @@ def plan(
     >>> dd.plan({"critic": 2, "generator": 1}, 2, policy=dd.policies.cycle(), picks_per_step=2)
     ['critic', 'critic', 'generator', 'critic']
 
+    Args:
+        weights: A `Registry`, or `{name: weight}`.
+        steps: How many steps to list.
+        policy: From `dd.policies`; `None` picks by weight.
+        seed: The run's seed.
+        start: The first step to list.
+        picks_per_step: The number of picks in a step.
+
     Raises:
         ValueError: The weights do not suit the policy, or the policy needs training losses.
     """
@@ -40,6 +48,11 @@ def probabilities(
 
     >>> dd.probabilities({"en": 3, "ru": 1})
     {'en': 0.75, 'ru': 0.25}
+
+    Args:
+        weights: A `Registry`, or `{name: weight}`.
+        policy: From `dd.policies`; `None` picks by weight.
+        step: The step, which matters to a policy that changes.
 
     Raises:
         ValueError: The weights do not suit the policy, or the policy needs training losses.

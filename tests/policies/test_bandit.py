@@ -23,9 +23,9 @@ def play(curves, *, chunk=50, seed=0, noise=0.0, restart=False, steps=3000, **op
         picker.observe(step, new, np.float32(losses))
         picks += new.tolist()
         if restart:
-            state = json.loads(json.dumps(picker.state()))
+            state = json.loads(json.dumps(picker.get_state()))
             picker = Picker(weights, policies.bandit(**options), seed, has_losses=True)
-            picker.restore(state)
+            picker.set_state(state)
     return picks
 
 

@@ -36,6 +36,21 @@ def test_each_level_has_its_own_temperature():
     assert shares(mixture({"a": 0, "b": 1, "c": 9}, temperature=math.inf)) == [0, 0.5, 0.5]
 
 
+@pytest.mark.parametrize("wrap", [list, mixture])
+def test_a_mixture_has_at_most_100_levels(wrap):
+    def nested(levels):
+        parts = "a"
+        for _ in range(levels - 1):
+            parts = wrap([(parts, 1)])
+        return mixture([(parts, 1)])
+
+    picker = Picker(WEIGHTS, nested(100), 0)
+    assert picker.active == [0] and picker.description()["policy"].count("Mixture") == 100
+    for levels in (101, 25_000):
+        with pytest.raises(ValueError, match="100 levels"):
+            nested(levels)
+
+
 def test_a_mixture_replaces_the_registrys_weights():
     policy, registered = mixture({"c": 1, "a": 3}), {"a": 0, "b": 5, "c": 1}
     assert dd.plan(registered, 200, policy=policy) == dd.plan({"a": 3, "c": 1}, 200)
@@ -91,9 +106,9 @@ def learn(policy, *, chunk, restart, steps=600):
         if step == 300:
             picker.drop(1)
         if restart:
-            state = json.loads(json.dumps(picker.state()))
+            state = json.loads(json.dumps(picker.get_state()))
             picker = Picker(picker.weights, policy, 0, **options)
-            picker.restore(state)
+            picker.set_state(state)
     return picks
 
 
@@ -109,7 +124,7 @@ def test_a_bandit_learns_in_a_stage_whatever_the_loops_and_restarts():
 def test_a_run_goes_on_when_its_bandit_moves_into_or_out_of_a_stage(order):
     policies = [bandit(), staged({0: bandit()})][::order]
     before, after = (Picker(WEIGHTS, policy, 0, has_losses=True) for policy in policies)
-    after.restore(before.state())
+    after.set_state(before.get_state())
     assert after.picks(0, 50).tolist() == before.picks(0, 50).tolist()
 
 

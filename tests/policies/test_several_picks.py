@@ -37,10 +37,8 @@ def test_a_steps_picks_do_not_depend_on_the_order_of_asking(policy, count, start
     assert picker.expected_counts(start, start + 12).sum() == pytest.approx(12 * count)
 
 
-def test_a_users_schedule_counts_steps_and_may_use_any_names():
+def test_a_users_schedule_counts_steps():
     class Turns(policies.Policy):
-        description = sampler = same_until = "mine"
-
         def probabilities(self, weights, step):
             return np.arange(3) == step
 
@@ -60,19 +58,19 @@ def test_a_bandit_counts_steps_between_its_updates():
         losses = np.where(picks == 0, 1 - step / 200, 1.0)
         several.observe(step, picks, losses)
         single.observe(4 * step, picks, losses)
-    assert several.state() == single.state() and several.probabilities(100)[0] > 0.3
+    assert several.get_state() == single.get_state() and several.probabilities(100)[0] > 0.3
 
 
 def test_only_several_picks_show_in_the_description():
-    released = {
+    with_one = {
         "seed": 0,
         "entries": list(WEIGHTS),
         "weights": WEIGHTS,
         "policy": "Weighted(temperature=1.0, cap=None)",
     }
-    assert Picker(WEIGHTS, None, 0).description() == released
+    assert Picker(WEIGHTS, None, 0).description() == with_one
     several = Picker(WEIGHTS, None, 0, picks_per_step=2)
-    assert several.description() == {**released, "picks_per_step": 2}
+    assert several.description() == {**with_one, "picks_per_step": 2}
 
 
 @pytest.mark.parametrize("count", [0, 1.5, True, "2"])

@@ -75,7 +75,7 @@ class Checkpoints:
                 self._resumption = Resumption(saved, self._changes)
                 self._check_fit(saved.manifest, self._resumption.difference(inventory))
                 self._resumption.hand_out(inventory)
-                self._picker.restore(saved.manifest["picker"])
+                self._picker.set_state(saved.manifest["picker"])
                 self._state.restore(saved.manifest)
                 self._hook_states.restore(saved)
                 self._places.restore(saved.manifest["sources"], saved.positions())
@@ -169,7 +169,7 @@ class Checkpoints:
         manifest = {
             **self._state.state(),
             **self._picker.description(),
-            "picker": self._picker.state(),
+            "picker": self._picker.get_state(),
             "variables": [*inventory.records, *(record for record, _ in extras)],
             "models": inventory.models,
             "optimizers": {
