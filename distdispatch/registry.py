@@ -17,7 +17,13 @@ class Registry(Mapping[str, Any]):
         self._weights: dict[str, float] = {}
 
     def add(self, name: str, target: Any, *, weight: float = 1.0) -> None:
-        """Registers `target` under `name`. An entry of weight 0 is never picked."""
+        """Registers `target` under `name`.
+
+        Args:
+            name: The entry's name, which no other entry may have.
+            target: A function, a Keras model or layer, or an `Objective`.
+            weight: How often it is picked beside the others. 0 means never.
+        """
         checked = _checked_weight(name, weight)
         if name in self._targets:
             raise ValueError(f"Entry {name!r} is already registered. Give each its own name.")
@@ -40,7 +46,13 @@ class Registry(Mapping[str, Any]):
     ) -> Callable[[_Target], _Target]: ...
 
     def register(self, target: Any = None, *, name: str | None = None, weight: float = 1.0) -> Any:
-        """A decorator that registers a function, under its own name unless `name` is given."""
+        """A decorator that registers a function, and returns it unchanged.
+
+        Args:
+            target: The function. Leave it out to get a decorator with these settings.
+            name: The entry's name; `None` takes the function's own.
+            weight: As for `add`.
+        """
         if target is None:
             return lambda found: self.register(found, name=name, weight=weight)
         if isinstance(target, str):

@@ -30,7 +30,14 @@ from distdispatch.registry import as_registry
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One call. Inside a `tf.function` the fields are tensors, and it can be returned as it is."""
+    """One call. Inside a `tf.function` the fields are tensors, and it can be returned as it is.
+
+    Attributes:
+        step: The step of the call, counted from 0.
+        index: The picked entry's position in the registry.
+        name: The picked entry's name.
+        value: The replicas' outputs, combined.
+    """
 
     step: "int | tf.Tensor"
     index: "int | tf.Tensor"
@@ -107,8 +114,8 @@ class Dispatcher:
         self._signature = output_signature
         self._fully_traced: list[Trace] = []
         self._lock = threading.Lock()
-        # Workers pair their calls by order, so there one call must end before the next picks.
-        self._turn: Scope = (
+        # A cluster's workers match their calls by order, so calls there must not overlap.
+        self._call_lock: Scope = (
             threading.RLock() if self._replicas.in_cluster else contextlib.nullcontext()
         )
         self._step = 0
@@ -133,9 +140,13 @@ class Dispatcher:
         return dict(zip(self._picker.names, self._counts, strict=True))
 
     def __call__(self, /, *batch: Batch, **shared: object) -> Result:
-        """Splits the positional arguments along axis 0. Keyword arguments reach replicas whole.
+        """Picks an entry, and calls it on every replica.
 
         An entry's own exception arrives with its type, and a note that names the entry.
+
+        Args:
+            *batch: Nests of arrays or tensors, which are split along axis 0.
+            **shared: Values that every replica gets whole.
 
         Raises:
             ValueError: The batch cannot be split, or the outputs cannot be combined.
@@ -160,10 +171,10 @@ class Dispatcher:
             return self._pick_and_call(batch, shared)
         if threading.current_thread() is threading.main_thread() and self._next_is_plain():
             relay = Relay()
-            return relay.call(lambda: self._carried(batch, shared, relay.listening))
-        return self._carried(batch, shared, contextlib.nullcontext)
+            return relay.call(lambda: self._call_in_engine(batch, shared, relay.listening))
+        return self._call_in_engine(batch, shared, contextlib.nullcontext)
 
-    def _carried(self, batch: Batch, shared: Shared, around: Callable[[], Scope]) -> Result:
+    def _call_in_engine(self, batch: Batch, shared: Shared, around: Callable[[], Scope]) -> Result:
         return self._engine.call(lambda: self._pick_and_call(batch, shared, around))
 
     def _next_is_plain(self) -> bool:
@@ -183,7 +194,7 @@ class Dispatcher:
     def _pick_and_call(
         self, batch: Batch, shared: Shared, around: Callable[[], Scope] = contextlib.nullcontext
     ) -> Result:
-        with self._turn, between_replicas(self._replicas):
+        with self._call_lock, between_replicas(self._replicas):
             if not self._is_lazy:
                 self._trace_all(batch, _with_tensors(shared))
             step, index = self._pick()
@@ -200,7 +211,7 @@ class Dispatcher:
                 self._exchange.blame_peers(error)
                 blame_entry(error, branch.name, self._jit_compile)
                 raise
-        return Result(step, index, branch.name, self._finished(value))
+        return Result(step, index, branch.name, self._as_result_value(value))
 
     def _trace_all(self, batch: Batch, shared: Shared) -> None:
         if any(trace.accepts((batch, shared)) for trace in self._fully_traced):
@@ -231,7 +242,9 @@ class Dispatcher:
         call = in_graph.EmbeddedCall(Branch.across_replicas, signature, self._is_lazy)
         value = call.build(index, self._branches, (batch, shared))
         value = in_graph.without_gradient(value, self._anchor, (batch, shared))
-        return Result(step, index, tf.gather(self._picker.names, index), self._finished(value))
+        return Result(
+            step, index, tf.gather(self._picker.names, index), self._as_result_value(value)
+        )
 
     def _call_on_replica(self, batch: Batch, shared: Shared) -> Result:
         context = tf.distribute.get_replica_context()
@@ -257,7 +270,7 @@ class Dispatcher:
             value = in_graph.without_gradient(value, self._anchor, (batch, shared))
         return Result(step, index, tf.gather(self._picker.names, index), value)
 
-    def _finished(self, value: Output) -> Output:
+    def _as_result_value(self, value: Output) -> Output:
         return self._replicas.distribute(value) if self._per_replica else value
 
 

@@ -26,7 +26,7 @@ Scope: TypeAlias = contextlib.AbstractContextManager[object]
 
 
 def between_replicas(replicas: Replicas) -> Scope:
-    """A scope for splitting and joining: the host, and not GPU:0, which may be no replica."""
+    """Places splitting and joining on the host. The default, GPU:0, may not be a replica."""
     return batches.on_host() if replicas.is_distributed else contextlib.nullcontext()
 
 
@@ -52,7 +52,7 @@ class Branch:
         self._has_collectives = False
 
     def call_traced(self, batch: Batch, shared: Shared) -> Output:
-        """Runs the entry as a graph. Threads take turns only if its replicas meet."""
+        """Runs the entry as a graph. Threads take turns only if it has collective ops."""
         trace = self.traces.find(batch, shared)
         if not self._has_collectives:
             return trace(batch, shared)

@@ -25,7 +25,7 @@ Arguments = tuple[Batch, Shared]
 
 
 class EmbeddedCall:
-    """Builds the switch over the entries, and sees to it that their outputs agree.
+    """Builds the switch over the entries, and checks that their outputs agree.
 
     Args:
         call: Runs a branch on `(batch, shared)`, eagerly or while tracing.

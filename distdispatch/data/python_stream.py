@@ -11,7 +11,7 @@ from distdispatch.data.stream import SKIPS, Source, SourceStream, State
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
 from distdispatch.feeding import feeder
-from distdispatch.feeding.nests import Item
+from distdispatch.feeding.stacking import Item
 
 _END = object()
 _EPOCHS_REMEMBERED = 1024

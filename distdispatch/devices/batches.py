@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.feeding.nests import Item, is_sparse
+from distdispatch.feeding.stacking import Item, is_sparse
 
 if TYPE_CHECKING:
     from scipy.sparse import spmatrix

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 from distdispatch.checks import whole_number
-from distdispatch.feeding.nests import Item, stack
 from distdispatch.feeding.producers import END, Producers
 from distdispatch.feeding.rows import Slices
+from distdispatch.feeding.stacking import Item, stack
 
 _logger = logging.getLogger("distdispatch")
 _GRACE_SECONDS = 2.0
@@ -100,6 +100,9 @@ class Feeder:
     def join(self, timeout: float | None = None) -> None:
         """Waits for the threads to end.
 
+        Args:
+            timeout: The most seconds to wait; `None` waits for ever.
+
         Raises:
             TimeoutError: Some still run after `timeout` seconds. The message says where they are.
             Exception: A thread's error that no consumer has seen.
@@ -155,8 +158,8 @@ class Feeder:
             fetch = itertools.islice(source, first_item, None).__next__
         with self._lock:
             threads = 0 if self._stopped else self._threads
-            in_turn = _is_iterable(source)
-            run = Producers(fetch, transform, in_turn=in_turn, threads=threads, capacity=capacity)
+            ordered = _is_iterable(source)
+            run = Producers(fetch, transform, ordered=ordered, threads=threads, capacity=capacity)
             self._passes[:] = [*filter(_is_needed, self._passes), run]
         return run
 
@@ -190,7 +193,7 @@ def is_restartable(source: object) -> bool:
 
 
 def is_seekable(source: object) -> bool:
-    """Whether `read_from` finds its place at once, and exactly."""
+    """Whether `read_from` can start at any batch without reading the earlier ones."""
     inner = source._source if isinstance(source, Feeder) else source
     return isinstance(inner, (Slices, list, tuple))
 

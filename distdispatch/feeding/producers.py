@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from distdispatch.feeding.nests import Item
+from distdispatch.feeding.stacking import Item
 
 END = object()
 
@@ -17,7 +17,9 @@ class Producers:
     Args:
         fetch: Returns the next item, or raises StopIteration.
         transform: Applied to each item, in parallel.
-        in_turn: Whether threads call `fetch` one at a time, which gives the items an order.
+        ordered: Whether threads call `fetch` one at a time, which gives the items an order.
+        threads: How many threads to start.
+        capacity: The most items that wait or are being made.
     """
 
     def __init__(
@@ -25,13 +27,13 @@ class Producers:
         fetch: Callable[[], Item],
         transform: Callable[[Item], Item] | None,
         *,
-        in_turn: bool,
+        ordered: bool,
         threads: int,
         capacity: int,
     ) -> None:
         self._fetch = fetch
         self._transform = transform
-        self._turn = threading.Lock() if in_turn else None
+        self._fetch_lock = threading.Lock() if ordered else None
         lock = threading.RLock()  # The garbage collector may call stop() while it is held.
         self._has_room = threading.Condition(lock)
         self._has_item = threading.Condition(lock)
@@ -101,7 +103,9 @@ class Producers:
                 stack = traceback.extract_stack(frames[thread.ident])
                 theirs = [f for f in stack if f.filename not in (__file__, threading.__file__)]
                 places = [f"{f.name} ({f.filename}:{f.lineno})" for f in theirs]
-                stuck.append(f"{thread.name} is in {' > '.join(places) or 'a wait for its turn'}")
+                stuck.append(
+                    f"{thread.name} is in {' > '.join(places) or 'a wait for another thread'}"
+                )
         return stuck
 
     def raise_unseen_error(self) -> None:
@@ -119,7 +123,7 @@ class Producers:
                 self._wake_everyone()
 
     def _reserve(self) -> bool:
-        """Claims a place before an item is made, so that items in the making count too."""
+        """Reserves room in the queue first, so that items being made count against its capacity."""
         with self._has_room:
             while not (self.stopped or self.failed or self._source_ended):
                 if self._room:
@@ -132,19 +136,19 @@ class Producers:
         """Makes one item, and returns whether there may be more."""
         ticket = None
         try:
-            if self._turn is None:
+            if self._fetch_lock is None:
                 item = self._fetch()
             else:
-                with self._turn:
+                with self._fetch_lock:
                     ticket, self._tickets = self._tickets, self._tickets + 1
-                    item = self._fetch_in_turn()
+                    item = self._fetch_unless_ended()
             item = self._transformed(item)
         except StopIteration:
             with self._has_room:
                 self._room += 1
             return False
         except BaseException as error:
-            self._fail(error, ticket or 0)  # Without an order, no item comes before it.
+            self._fail(error, ticket or 0)  # Unordered items have no ticket: fail at once.
             return False
         with self._has_item:
             if ticket is None:
@@ -153,7 +157,7 @@ class Producers:
             self._has_item.notify_all()
         return True
 
-    def _fetch_in_turn(self) -> Item:
+    def _fetch_unless_ended(self) -> Item:
         if self.stopped or self._source_ended:
             raise StopIteration
         try:

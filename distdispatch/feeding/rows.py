@@ -7,7 +7,7 @@ import numpy as np
 import optree
 
 from distdispatch.checks import checked_seed, whole_number
-from distdispatch.feeding.nests import Item, Rows, as_rows, flatten_arrays, is_sparse, name_of
+from distdispatch.feeding.stacking import Item, Rows, as_rows, flatten, is_list, is_sparse, name_of
 from distdispatch.policies import draws
 
 
@@ -32,7 +32,7 @@ def slices(
     """
     if epochs is not None:
         epochs = whole_number("epochs", epochs, least=1)
-    leaves, structure = flatten_arrays(tuple(arrays) if isinstance(arrays, list) else arrays)
+    leaves, structure = flatten(tuple(arrays) if isinstance(arrays, list) else arrays, is_list)
     names = [name_of("arrays", path) for path in structure.paths()]
     tables = list(map(_as_table, leaves, names))
     lengths = [table.shape[0] for table in tables]

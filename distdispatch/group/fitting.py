@@ -13,7 +13,7 @@ from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.compat.py_datasets import OpenShapes
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
-from distdispatch.feeding.nests import Item
+from distdispatch.feeding.stacking import Item
 from distdispatch.group.member import Member
 
 Data: TypeAlias = tuple[Item, ...] | Iterable[Item] | tf.data.Dataset | keras.utils.PyDataset
@@ -21,8 +21,8 @@ History: TypeAlias = dict[str, list[float]]
 Logs: TypeAlias = dict[str, tf.Tensor]
 _Step: TypeAlias = Callable[[Batch], Logs]
 _Steps: TypeAlias = Callable[[Iterator[Batch]], Logs]
-# Steps per call into the graph, where nothing watches single steps. Between calls Python runs, and
-# it runs one thread at a time.
+# Steps per call into the graph, where no callback needs single steps. Fewer calls mean less time in
+# Python, where the models' threads wait for each other.
 _FUSED_STEPS = 32
 
 
@@ -31,6 +31,8 @@ class StoppedError(Exception):
 
 
 class Fitter:
+    """Trains one model, and keeps its traced steps from one generation to the next."""
+
     def __init__(self, member: Member) -> None:
         self._member = member
         self._model = member.model
@@ -124,7 +126,7 @@ class Fitter:
         shuffle: bool = True,
         verbose: int | str = 0,
     ) -> History:
-        """Does what `fit` does, which would drop batches that it read ahead and hide errors."""
+        """Trains as `fit` does. `fit` itself drops the batches it read ahead, and hides errors."""
         model = self._model
         settings = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch}
         hooks = keras.callbacks.CallbackList(

@@ -16,7 +16,7 @@ from distdispatch.text import nearest_path, suggestion
 
 FORMAT = 1
 MANIFEST = "group.json"
-# A save counts from the moment that its files are complete under this name. They then move up.
+# A save is committed by renaming its complete folder to this. Its files then move up one by one.
 _PENDING = ".pending"
 _PARTIAL = ".partial"
 
@@ -45,7 +45,7 @@ def save(folder: Path, generation: int, writers: Mapping[str, Callable[[Path], N
 
 @contextlib.contextmanager
 def opened(folder: Path, names: Sequence[str]) -> Iterator[tuple[int, dict[str, Path]]]:
-    """Yields these models' newest generation, and their files, which no save then moves."""
+    """Yields these models' newest generation and their files, locked against a save."""
     if not _current(folder, MANIFEST).exists():
         raise FileNotFoundError(f"{folder} holds no saved group. {nearest_path(folder)}".strip())
     with contextlib.ExitStack() as stack:

@@ -18,7 +18,7 @@ from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
 from distdispatch.engines.tracing import Traces
-from distdispatch.feeding.nests import Item
+from distdispatch.feeding.stacking import Item
 from distdispatch.weights.formats.detect import open_weights
 
 # Values by variable id. Tensors never change, so a snapshot can be read while training goes on.
@@ -38,7 +38,7 @@ class Member:
         self.model = model
         self.device = device
         self.tracing = threading.RLock()
-        # The values that variables had when they were made, for snapshots older than they are.
+        # Initial values, for the variables that were made after a snapshot was taken.
         self._initial: Snapshot = {}
         self._served: list[keras.Variable] = []
         self._traces = Traces(self._forward)
@@ -68,8 +68,8 @@ class Member:
         with tf.device(self.device):
             return {id(variable): tf.identity(variable.value) for variable in self.variables}
 
-    def finished(self) -> Snapshot:
-        """Returns the trained state, unless it is unfit to serve."""
+    def checked_snapshot(self) -> Snapshot:
+        """Returns a snapshot, or raises if a weight is NaN or infinite."""
         snapshot = self.snapshot()
         for variable in self.model.trainable_variables:
             if not np.isfinite(snapshot[id(variable)].numpy()).all():
@@ -128,8 +128,8 @@ class Member:
                 )
             self.model.load_weights(path)
 
-    def refresh(self) -> bool:
-        """Returns whether graphs are stale after a load: Normalization copies weights into them."""
+    def refresh_after_load(self) -> bool:
+        """Returns whether graphs must be traced again: Normalization copies weights into them."""
         keeping = [
             layer for _, layer in layer_places.walk(self.model) if hasattr(layer, "finalize_state")
         ]

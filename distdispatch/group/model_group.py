@@ -1,4 +1,4 @@
-"""The public face of a group: learning, serving, saving and loading."""
+"""Trains several models in threads while they serve predictions."""
 
 import atexit
 import collections
@@ -17,7 +17,7 @@ import keras
 
 from distdispatch.devices.local import Devices
 from distdispatch.feeding import Feeder, feeder
-from distdispatch.feeding.nests import Item
+from distdispatch.feeding.stacking import Item
 from distdispatch.group import folder, placing
 from distdispatch.group.fitting import Data, Fitter, History
 from distdispatch.group.generation import Generation
@@ -33,7 +33,12 @@ _open_groups: "weakref.WeakSet[ModelGroup]" = weakref.WeakSet()
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """A model's output as NumPy arrays, and the generation whose weights gave it."""
+    """A model's output as NumPy arrays, and the generation whose weights gave it.
+
+    Attributes:
+        value: The output, in the nest that the model returns.
+        generation: How many generations had finished. 0 means the initial weights.
+    """
 
     value: Item
     generation: int
@@ -140,6 +145,9 @@ class ModelGroup:
     def wait(self, timeout: float | None = None) -> dict[str, History]:
         """Waits for the generation, and returns each model's history.
 
+        Args:
+            timeout: The most seconds to wait; `None` waits for ever.
+
         Raises:
             TimeoutError: Some models still train after `timeout` seconds. They go on.
             FloatingPointError: Training made a weight NaN or infinite.
@@ -160,6 +168,10 @@ class ModelGroup:
     ) -> None:
         """Saves the served generation as a `.weights.h5` per model, all or nothing, at any time.
 
+        Args:
+            directory: The folder. It is made if need be, and other models' files in it stay.
+            names: The models to save; `None` means all.
+
         Raises:
             ValueError: A name is unknown, or a model is not built yet.
         """
@@ -174,6 +186,10 @@ class ModelGroup:
         self, directory: str | os.PathLike[str], names: Iterable[str] | None = None
     ) -> None:
         """Loads all or nothing. Loading every model also restores `generation`.
+
+        Args:
+            directory: A folder that `save_weights` wrote.
+            names: The models to load; `None` means all.
 
         Raises:
             FileNotFoundError: `directory` holds no saved group.
@@ -193,7 +209,7 @@ class ModelGroup:
                 raise
             finally:
                 for name in chosen:
-                    if self._members[name].refresh():
+                    if self._members[name].refresh_after_load():
                         self._fitters[name].forget_traces()
             snapshots = {name: self._members[name].snapshot() for name in chosen}
             generation = generation if len(chosen) == len(self._members) else served.generation
@@ -220,7 +236,9 @@ class ModelGroup:
     def _train(
         self, name: str, source: Data, options: dict[str, Any], stop: threading.Event
     ) -> Trained:
-        return self._fitters[name].fit(source, options, stop), self._members[name].finished()
+        return self._fitters[name].fit(source, options, stop), self._members[
+            name
+        ].checked_snapshot()
 
     def _finish(self, results: dict[str, Trained] | None) -> None:
         served = self._served
@@ -267,7 +285,7 @@ def _own_options(name: str, options: Mapping[str, Any], models: int) -> dict[str
 
 
 def _unshared(sources: dict[str, Data]) -> dict[str, Data]:
-    """Two models that read one stream would each get half of it."""
+    """Gives each model its own pass over a shared stream, or each would get half of it."""
     uses = collections.Counter(map(id, sources.values()))
     for name, source in sources.items():
         if not isinstance(source, (Iterable, keras.utils.PyDataset)) or hasattr(source, "shape"):

@@ -56,7 +56,7 @@ def _check(name: str, model: object) -> None:
 
 
 def _usable(name: str, model: keras.Model, device: str) -> str:
-    """Virtual CPUs share their memory. A GPU, or XLA, needs the variables on the same device."""
+    """Returns the device to run on. On a GPU or under XLA it must be the variables' own."""
     if not model.weights or (device.startswith("CPU") and not model.jit_compile):
         return device
     spec = tf.DeviceSpec.from_string(model.weights[0].value.device)
@@ -64,7 +64,9 @@ def _usable(name: str, model: keras.Model, device: str) -> str:
     if home != device:
         _logger.warning(
             "Model %r stays on %s, where it was built. Pass a function that builds it to use %s.",
-            *(name, home, device),
+            name,
+            home,
+            device,
         )
     return home
 

@@ -221,7 +221,7 @@ def test_neither_exit_nor_ctrl_c_waits_for_a_producer(ending, status):
     [
         ([{"x": np.ones(2)}, {"x": np.ones(3)}], r"item\['x'\].*\(2,\).*row 1.*\(3,\)"),
         ([(1, 2), (1, "two")], r"item\[1\].*numbers.*text"),
-        ([(1, 2), (1, 2, 3)], "sequence of 2.*sequence of 3 in item 1"),
+        ([(1, 2), (1, 2, 3)], r"item 0 .*\(\*, \*\).*item 1 .*\(\*, \*, \*\)"),
     ],
 )
 def test_items_that_cannot_be_stacked_are_pointed_out(items, cause):
