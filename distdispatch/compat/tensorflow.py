@@ -4,14 +4,12 @@ import contextlib
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import converter
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.distribute import cross_device_utils
-from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import kernels
@@ -20,17 +18,8 @@ from tensorflow.python.ops import cond_v2, control_flow_util
 _this_thread = threading.local()
 # A strategy that the user makes, and a cluster's, number their groups from 1.
 _key_bases = itertools.count(1000, 100)
-_host_group_keys = itertools.count(1_000_000)
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
-
-
-class Collectives(Protocol):
-    """One device's side of a group's collective ops. `all_gather` only works in a graph."""
-
-    def all_reduce(self, tensor: tf.Tensor, /) -> tf.Tensor: ...
-
-    def all_gather(self, tensor: tf.Tensor, axis: int, /) -> tf.Tensor: ...
 
 
 def has_kernel(op: str) -> bool:
@@ -43,52 +32,12 @@ def has_started() -> bool:
     return bool(context.context()._initialized)
 
 
-def limit_cluster_waits(jobs: Mapping[str, Sequence[str]], seconds: float) -> None:
-    """Bounds the wait for workers to join, which the strategy sets to an hour."""
-    milliseconds = int(seconds * 1000)
-    context.context().configure_coordination_service(
-        service_type="standalone",
-        service_leader=f"/job:{next(iter(jobs))}/replica:0/task:0",
-        cluster_register_timeout_in_ms=milliseconds,
-        # Half, because TensorFlow notices a lost heartbeat up to one period late.
-        heartbeat_timeout_in_ms=min(milliseconds // 2, 30_000),
-        shutdown_barrier_timeout_in_ms=milliseconds,
-        coordinated_jobs=[
-            context.coordination_config_pb2.CoordinatedJob(name=job, num_tasks=len(addresses))
-            for job, addresses in jobs.items()
-        ],
-    )
-    # Otherwise the chief, which has registered at once, waits for the others for ever.
-    context.context().coordination_service.cluster_register_with_barrier = True
-
-
 def mirrored_with_own_keys(devices: Sequence[str]) -> tf.distribute.MirroredStrategy:
     """Returns a strategy that sums with collectives. By default all strategies share their keys."""
     strategy = tf.distribute.MirroredStrategy.__new__(tf.distribute.MirroredStrategy)
     strategy._collective_key_base = next(_key_bases)
     strategy.__init__(devices)
     return strategy
-
-
-def communication_options(
-    strategy: tf.distribute.Strategy,
-) -> tf.distribute.experimental.CommunicationOptions:
-    """Returns the implementation and the timeout of a mirrored strategy's collectives."""
-    return strategy.extended._communication_options
-
-
-def host_collectives(strategy: tf.distribute.Strategy, workers: int) -> Collectives:
-    """Joins a new group of the workers' CPUs. Every worker must join groups in the same order."""
-    device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
-    host = device.replace(device_type="CPU", device_index=0).to_string()
-    keys = cross_device_utils.CollectiveKeys(next(_host_group_keys))
-    options = tf.distribute.experimental.CommunicationOptions(
-        timeout_seconds=communication_options(strategy).timeout_seconds
-    )
-    launcher: Collectives = cross_device_utils.CollectiveReplicaLauncher(
-        keys.get_group_key([host]), workers, keys, host, options
-    )
-    return launcher
 
 
 def launches_collectives(graph: tf.Graph) -> bool:
@@ -112,13 +61,6 @@ def hold_while_replicas_meet(lock: contextlib.AbstractContextManager[object]) ->
         return merge_call(locked, *args, **kwargs)
 
     replica.merge_call = locked_merge_call
-
-
-def slurm_tasks(node_list: str, tasks_per_node: str) -> list[tuple[str, int]]:
-    """Returns each host and its number of tasks, in Slurm's order. The resolver sorts them."""
-    hosts = slurm_cluster_resolver.expand_hostlist(node_list)
-    counts = slurm_cluster_resolver.expand_tasks_per_node(tasks_per_node)
-    return list(zip(hosts, counts, strict=True))
 
 
 def takes_lock(function: ConcreteFunction, section: tf.CriticalSection) -> bool:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from distdispatch.compat import graphs
-from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import local
 from distdispatch.devices.batches import on_host
+from distdispatch.devices.cluster import watchdog
 from distdispatch.devices.replicas import Replicas
 
 # Clusters count apart, because their workers must agree and may have local jobs too.
@@ -120,9 +120,11 @@ class Sums:
         padded, results = [], []
         for slot, (value, (put, _, total, _)) in enumerate(zip(values, moves, strict=True)):
             with on_host():
-                around = tf.stack([[put[0], total - put[0] - put[1]]])
+                around = put[0][None], (total - put[0] - put[1])[None]
             with self.replicas.on(slot):
-                padded.append([tf.pad(tf.reshape(value, [-1]), around)])
+                # Not `tf.pad`, which has no GPU kernel for int64.
+                before, after = (tf.zeros(length, value.dtype) for length in around)
+                padded.append([tf.concat([before, tf.reshape(value, [-1]), after], 0)])
         for slot, (summed,) in enumerate(self.total(padded)):
             _, cut, _, shape = moves[slot]
             with on_host():
@@ -140,34 +142,33 @@ class Sums:
         # those two, which all workers agree on however often each has traced. The token keeps
         # all-reduces in order, so two of one key never overlap.
         key = tf.size(flat) * len(_SUMMED_DTYPES) + _SUMMED_DTYPES.index(dtype)
-        summed = tf.raw_ops.CollectiveReduceV2(
-            input=flat,
-            group_size=members,
-            group_key=group_key,
-            instance_key=key,
-            ordering_token=[token.handle],
-            merge_op="Add",
-            final_op="Id",
-            communication_hint=hint,
-            timeout_seconds=self._timeout,
-        )
+
+        def reduce(sent: tf.Tensor) -> tf.Tensor:
+            return tf.raw_ops.CollectiveReduceV2(
+                input=sent,
+                group_size=members,
+                group_key=group_key,
+                instance_key=key,
+                ordering_token=[token.handle],
+                merge_op="Add",
+                final_op="Id",
+                communication_hint=hint,
+            )
+
+        summed = watchdog.counted(reduce, flat, token) if self.replicas.in_cluster else reduce(flat)
         result = tf.cast(tf.reshape(summed, tf.shape(tensor)), tensor.dtype)
         result.set_shape(tensor.shape)
         return result
 
     @functools.cached_property
-    def _timeout(self) -> float:
-        return tf_compat.communication_options(self.replicas.strategy).timeout_seconds or 0
-
-    @functools.cached_property
     def _device_token(self) -> tf.Variable:
         with graphs.at_top_level(self.replicas.strategy):
-            return tf.Variable(0.0, trainable=False)
+            return watchdog.new_counter()
 
     @functools.cached_property
     def _host_token(self) -> tf.Variable:
         with graphs.at_top_level(), on_host():
-            return tf.Variable(0.0, trainable=False)
+            return watchdog.new_counter()
 
 
 def _summed_dtype(dtype: tf.DType) -> tf.DType:

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -98,3 +99,20 @@ def join_with_the_second_worker_on_its_cpu():
 def test_workers_with_different_devices_are_told_so():
     with pytest.raises(ValueError, match="GPUs: the chief has 1 and worker 1 has 0"):
         dd.testing.run_workers(join_with_the_second_worker_on_its_cpu, timeout=60)
+
+
+@on_null_gpus(2)
+def test_int64_is_joined_on_the_gpus_without_a_trip_to_the_host():
+    strategy, rows = dd.mirrored_strategy(), 10_000
+
+    def loss(ids):
+        return scale * tf.cast(dd.whole_batch(ids + 1), tf.float32)
+
+    with strategy.scope():
+        scale = tf.Variable(1.0)
+        objective = dd.Objective(loss, trains=scale, optimizer=keras.optimizers.SGD())
+    trainer = dd.Trainer({"a": objective}, [np.arange(rows, dtype=np.int64)])
+    trainer.train(1)
+    with counted() as counts:
+        trainer.train(2)
+    assert counts.summed_bytes[0] >= 8 * rows > 4 * counts.read_bytes.sum()

@@ -4,14 +4,17 @@ import functools
 import json
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from distdispatch.compat import cluster as cluster_compat
+from distdispatch.compat import graphs
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices.batches import Batch, on_host
+from distdispatch.devices.cluster import watchdog
 from distdispatch.devices.replicas import Replicas
 
 Json: TypeAlias = Any  # Whatever `json.dumps` takes; its shape is the caller's to know.
@@ -43,14 +46,14 @@ class Exchange:
         with on_host():
             sent = _widened(tensor)
             gather = self._traced_gather(sent) if tf.executing_eagerly() else self._gather
-            return tf.cast(gather(sent), tensor.dtype)
+            return tf.cast(self._watched(gather, sent), tensor.dtype)
 
     def total(self, tensor: tf.Tensor) -> tf.Tensor:
         """Sums every worker's tensor."""
         if not self.replicas.in_cluster:
             return tensor
         with on_host():
-            return tf.cast(self._hosts.all_reduce(_widened(tensor)), tensor.dtype)
+            return tf.cast(self._watched(self._hosts.all_reduce, _widened(tensor)), tensor.dtype)
 
     def share(self, message: Json) -> list[Json]:
         """Returns each worker's JSON message, the chief's first."""
@@ -102,6 +105,12 @@ class Exchange:
                 "the last checkpoint."
             ) from error
 
+    def _watched(self, collective: Callable[[tf.Tensor], tf.Tensor], sent: tf.Tensor) -> tf.Tensor:
+        if not tf.executing_eagerly():
+            return watchdog.counted(collective, sent, self._counter)
+        with watchdog.waiting():
+            return collective(sent)
+
     def _gather(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._hosts.all_gather(tensor, 0)
 
@@ -113,8 +122,13 @@ class Exchange:
         return self._gathers[spec]
 
     @functools.cached_property
-    def _hosts(self) -> tf_compat.Collectives:
-        return tf_compat.host_collectives(self.replicas.strategy, self.replicas.place[1])
+    def _counter(self) -> tf.Variable:
+        with graphs.at_top_level(), on_host():
+            return watchdog.new_counter()
+
+    @functools.cached_property
+    def _hosts(self) -> cluster_compat.Collectives:
+        return cluster_compat.host_collectives(self.replicas.strategy, self.replicas.place[1])
 
 
 def fingerprint(batch: Batch) -> int:

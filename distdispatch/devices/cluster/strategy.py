@@ -10,9 +10,11 @@ import threading
 import tensorflow as tf
 
 from distdispatch.checks import positive_number
+from distdispatch.compat import cluster as cluster_compat
 from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import local, thread_pool
 from distdispatch.devices.cluster import processes as local_cluster
+from distdispatch.devices.cluster import watchdog
 from distdispatch.devices.cluster.config import ClusterConfig, parse_tf_config
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
@@ -63,10 +65,9 @@ def cluster_strategy(
     # Left to choose, TensorFlow sums over the hosts even where there are GPUs.
     choices = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(
-        timeout_seconds=timeout,
         implementation=choices.NCCL if gpus and local.has_nccl() else choices.AUTO,
     )
-    tf_compat.limit_cluster_waits(config.jobs, timeout)
+    cluster_compat.limit_waits(config.jobs, timeout)
     try:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     except tf.errors.OpError as error:
@@ -78,6 +79,7 @@ def cluster_strategy(
         # TensorFlow has installed a handler of its own, which would swallow SIGTERM.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    watchdog.start(timeout)
     Exchange(Replicas(strategy)).require_same(
         {"GPUs": gpus}, "Show each worker equally many, with CUDA_VISIBLE_DEVICES."
     )
@@ -104,7 +106,7 @@ def _from_slurm() -> ClusterConfig:
     first_port = 20_000 + int(job) % 10_000  # So that two jobs can share a node.
     addresses = [
         f"{host}:{first_port + task}"
-        for host, tasks in tf_compat.slurm_tasks(nodes, tasks_per_node)
+        for host, tasks in cluster_compat.slurm_tasks(nodes, tasks_per_node)
         for task in range(tasks)
     ]
     return ClusterConfig({"worker": addresses}, "worker", int(rank))
