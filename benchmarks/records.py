@@ -13,8 +13,8 @@ import tensorflow as tf
 import distdispatch as dd
 from benchmarks import measuring
 from benchmarks.workloads import WORKLOADS
+from distdispatch.step import update
 from distdispatch.training import rates
-from distdispatch.training.step import update
 
 _TASKS, _LOOP, _LOOPS, _ROUNDS = 4, 100, 2, 30
 

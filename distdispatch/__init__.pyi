@@ -18,11 +18,11 @@ from .layers import RandomChoice as RandomChoice
 from .policies.planning import plan as plan
 from .policies.planning import probabilities as probabilities
 from .registry import Registry as Registry
+from .step.objective import Objective as Objective
+from .step.per_row import per_row as per_row
 from .training.hooks.callbacks import Callback as Callback
 from .training.hooks.validation import Validation as Validation
-from .training.objective import Objective as Objective
 from .training.reporting.report import Report as Report
-from .training.step.per_row import per_row as per_row
 from .training.trainer import Trainer as Trainer
 from .weights.formats.detect import open_weights as open_weights
 from .weights.loading.load import load_into as load_into

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distdispatch.policies import Policy
+from distdispatch.step.surgery import Combine
 from distdispatch.training.hooks.validation import Validation
-from distdispatch.training.step.surgery import Combine
 
 if TYPE_CHECKING:
     from distdispatch import Objective, Result

@@ -10,8 +10,8 @@ from absl import flags
 
 from distdispatch.cli.errors import UsageError
 from distdispatch.job import Job
+from distdispatch.step.surgery import COMBINES
 from distdispatch.training.hooks.validation import Validation
-from distdispatch.training.step.surgery import COMBINES
 
 NAMES = ("epochs", "eval_every", "monitor", "patience", "init_from", "picks_per_step", "combine")
 

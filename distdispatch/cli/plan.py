@@ -10,8 +10,8 @@ from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
 from distdispatch.policies.picker import Picker
 from distdispatch.policies.planning import stage_starts
+from distdispatch.step.surgery import COMBINES
 from distdispatch.text import printable
-from distdispatch.training.step.surgery import COMBINES
 
 USAGE = "distdispatch plan --weights=en=3067,ru=756 [flags]"
 _BAR_WIDTH = 30

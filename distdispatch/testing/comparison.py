@@ -22,9 +22,9 @@ from distdispatch.job import Job
 from distdispatch.policies import cycle
 from distdispatch.policies.picker import Picker
 from distdispatch.policies.planning import plan
+from distdispatch.step.tasks import as_task
 from distdispatch.testing.differences import Watched, differences, tolerance, watched
 from distdispatch.text import listing
-from distdispatch.training.step.tasks import as_task
 from distdispatch.training.trainer import Trainer
 
 _logger = logging.getLogger("distdispatch")

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.devices import scopes
-from distdispatch.training.step import optimizers
-from distdispatch.training.step.tasks import Task, Variable, unique
+from distdispatch.step import optimizers
+from distdispatch.step.tasks import Task, Variable, unique
 
 _ROUNDINGS = 4
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 
 from distdispatch.compat import keras as keras_compat
-from distdispatch.training.step.tasks import Task, Variable, identities
+from distdispatch.step.tasks import Task, Variable, identities
 
 
 class Changes:

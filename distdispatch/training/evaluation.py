@@ -10,9 +10,9 @@ from distdispatch.data.stream import Cancelled, IsCancelled, ShardedStream, Stre
 from distdispatch.devices import scopes
 from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange, fingerprint
+from distdispatch.step.launcher import Launcher
+from distdispatch.step.tasks import Variable
 from distdispatch.training.reporting.report import Metrics
-from distdispatch.training.step.launcher import Launcher
-from distdispatch.training.step.tasks import Variable
 
 
 def evaluate(

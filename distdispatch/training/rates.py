@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from distdispatch.compat.optimizers import family, inner_optimizers
 from distdispatch.devices import batches, scopes
-from distdispatch.training.step.tasks import Task, unique
+from distdispatch.step.tasks import Task, unique
 
 LearningRates: TypeAlias = dict[str, float | dict[str, float]]
 

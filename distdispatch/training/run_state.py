@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from distdispatch.policies.picker import Picker
+from distdispatch.step import outcome
 from distdispatch.training.loops.span import Span
 from distdispatch.training.reporting.report import Metrics, Report
-from distdispatch.training.step import outcome
 
 Summarise: TypeAlias = Callable[[Sequence[np.ndarray]], outcome.Summary]
 

@@ -13,6 +13,13 @@ from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.engines.sums import Sums
 from distdispatch.options import Options
 from distdispatch.policies.picker import Picker
+from distdispatch.step import several, shards
+from distdispatch.step.launcher import Launcher
+from distdispatch.step.optimizers import build_optimizers
+from distdispatch.step.setting import Setting
+from distdispatch.step.step import Step
+from distdispatch.step.tasks import Task, unique
+from distdispatch.step.update import Updates
 from distdispatch.training import evaluation
 from distdispatch.training.changes import Changes
 from distdispatch.training.loops.graph import GraphLoop
@@ -20,13 +27,6 @@ from distdispatch.training.loops.host import HostLoop
 from distdispatch.training.loops.span import Entry, Loop, Span
 from distdispatch.training.reporting.report import Metrics
 from distdispatch.training.run_state import RunState
-from distdispatch.training.step import several, shards
-from distdispatch.training.step.launcher import Launcher
-from distdispatch.training.step.optimizers import build_optimizers
-from distdispatch.training.step.setting import Setting
-from distdispatch.training.step.step import Step
-from distdispatch.training.step.tasks import Task, unique
-from distdispatch.training.step.update import Updates
 
 _logger = logging.getLogger("distdispatch")
 

@@ -19,6 +19,8 @@ from distdispatch.options import Combine, Options
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
+from distdispatch.step.objective import Objective
+from distdispatch.step.tasks import as_task
 from distdispatch.training import signals
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.hooks.base import Hook
@@ -26,14 +28,12 @@ from distdispatch.training.hooks.callbacks import StatefulHook
 from distdispatch.training.hooks.lineup import Lineup
 from distdispatch.training.hooks.roster import AnyCallback
 from distdispatch.training.hooks.validation import Validation
-from distdispatch.training.objective import Objective
 from distdispatch.training.reporting.report import Best, Metrics, Report
 from distdispatch.training.run_state import RunState
 from distdispatch.training.saving.checkpoints import Checkpoints
 from distdispatch.training.saving.directory import RunDirectory
 from distdispatch.training.saving.hook_states import HookStates
 from distdispatch.training.saving.init_from import initialize
-from distdispatch.training.step.tasks import as_task
 from distdispatch.training.stepper import Stepper
 from distdispatch.training.stopping import Stopping
 from distdispatch.weights.source import Sources

@@ -11,6 +11,7 @@ from pathlib import Path
 import keras
 from keras import callbacks
 
+from distdispatch.step.tasks import Task
 from distdispatch.training import rates
 from distdispatch.training.hooks import keras_checks, monitors
 from distdispatch.training.hooks.attributes import Attributes
@@ -18,7 +19,6 @@ from distdispatch.training.hooks.callbacks import StatefulHook, as_json
 from distdispatch.training.hooks.keras_model import model_of
 from distdispatch.training.reporting.report import Report
 from distdispatch.training.saving.hook_states import HookStates
-from distdispatch.training.step.tasks import Task
 
 _logger = logging.getLogger("distdispatch")
 # Settings that Keras, or this module, changes in place.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from distdispatch.step.tasks import Task, unique
 from distdispatch.training import rates
 from distdispatch.training.saving.variables import Inventory
-from distdispatch.training.step.tasks import Task, unique
 
 
 def model_of(tasks: Sequence[Task]) -> keras.Model:

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from distdispatch.devices.cluster.messages import Exchange
+from distdispatch.step.tasks import Task
 from distdispatch.training import rates
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.hooks.base import Hook
@@ -24,7 +25,6 @@ from distdispatch.training.run_state import RunState
 from distdispatch.training.saving.best import BestWeights
 from distdispatch.training.saving.checkpoints import Checkpoints
 from distdispatch.training.saving.hook_states import HookStates
-from distdispatch.training.step.tasks import Task
 from distdispatch.training.stepper import Stepper
 
 _logger = logging.getLogger("distdispatch")

@@ -19,8 +19,8 @@ from distdispatch.devices.replicas import Replicas
 from distdispatch.engines import switch
 from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.step import outcome, shards
-from distdispatch.training.step.stages import Stages
+from distdispatch.step import outcome, shards
+from distdispatch.step.stages import Stages
 
 
 class _Parcel(NamedTuple):

@@ -15,10 +15,10 @@ from distdispatch.engines import switch
 from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
+from distdispatch.step import outcome, shards
+from distdispatch.step.stages import Stages
 from distdispatch.training.loops import cpu_switch
 from distdispatch.training.loops.span import Entry, Loop, Span
-from distdispatch.training.step import outcome, shards
-from distdispatch.training.step.stages import Stages
 
 # An ordinary switch visits the dead ops of every branch, so past a few the host is faster.
 _MOST_BRANCHES = {False: 4, True: 12}

@@ -18,9 +18,9 @@ from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
+from distdispatch.step.launcher import Ready
+from distdispatch.step.several import SeveralPicks
 from distdispatch.training.loops.span import Entry, Span
-from distdispatch.training.step.launcher import Ready
-from distdispatch.training.step.several import SeveralPicks
 
 # In place of the entry whose source has ended: all have a batch, or a wait for one was given up.
 _NONE_ENDED, _GAVE_UP = -2, -1

@@ -8,9 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from distdispatch.data.stream import Stream
-from distdispatch.training.step import outcome
-from distdispatch.training.step.launcher import Launcher
-from distdispatch.training.step.step import Step
+from distdispatch.step import outcome
+from distdispatch.step.launcher import Launcher
+from distdispatch.step.step import Step
 
 
 @dataclasses.dataclass(frozen=True)

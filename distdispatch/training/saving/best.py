@@ -6,12 +6,12 @@ import numpy as np
 
 from distdispatch import run_format
 from distdispatch.devices.cluster.messages import Exchange
+from distdispatch.step.tasks import Task
 from distdispatch.training.reporting.report import Best
 from distdispatch.training.saving import variables
 from distdispatch.training.saving.checkpoints import Checkpoints
 from distdispatch.training.saving.directory import Saved
 from distdispatch.training.saving.variables import Inventory
-from distdispatch.training.step.tasks import Task
 
 
 class BestWeights:

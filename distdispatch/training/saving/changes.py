@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import keras
 
+from distdispatch.step.tasks import Task
 from distdispatch.training.saving.keys import is_learning_rate
 from distdispatch.training.saving.rate_settings import Rate
 from distdispatch.training.saving.variables import Inventory
-from distdispatch.training.step.tasks import Task
 
 
 class Changes:

@@ -13,6 +13,7 @@ from distdispatch.data.stream import Stream
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.policies.picker import Picker
 from distdispatch.run_format import Manifest
+from distdispatch.step.tasks import Task
 from distdispatch.text import listing
 from distdispatch.training import rates
 from distdispatch.training.run_state import RunState
@@ -23,7 +24,6 @@ from distdispatch.training.saving.hook_states import HookStates
 from distdispatch.training.saving.places import Places, Sources
 from distdispatch.training.saving.resuming import Resumption
 from distdispatch.training.saving.writer import Writer
-from distdispatch.training.step.tasks import Task
 
 _logger = logging.getLogger("distdispatch")
 # A smaller checkpoint is written in hundredths of a second, and so is on disk before the next step.

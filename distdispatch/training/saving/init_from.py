@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 from distdispatch import run_format
+from distdispatch.step.tasks import Task, unique
 from distdispatch.text import listing
 from distdispatch.training.saving.directory import Saved
 from distdispatch.training.saving.keys import model_keys
 from distdispatch.training.saving.variables import Inventory, layout
-from distdispatch.training.step.tasks import Task, unique
 from distdispatch.weights import layer_names
 from distdispatch.weights.formats.detect import open_weights
 from distdispatch.weights.formats.run import RunFile

@@ -12,8 +12,8 @@ from distdispatch.compat import layer_places
 from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices import batches, scopes
 from distdispatch.run_format import Manifest, Record
+from distdispatch.step.tasks import Task, unique
 from distdispatch.training.saving.keys import keys_of
-from distdispatch.training.step.tasks import Task, unique
 
 Variable: TypeAlias = "tf.Variable | keras.Variable"
 

@@ -9,8 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import distdispatch as dd
-from tests.toys import assert_close, built, dataset, heads, strategy_of, weights_of
-from tests.training.test_equals_one_device import (
+from tests.step.test_equals_one_device import (
     CASES,
     TAGS,
     TOKENS,
@@ -21,6 +20,7 @@ from tests.training.test_equals_one_device import (
     stack,
     tagger,
 )
+from tests.toys import assert_close, built, dataset, heads, strategy_of, weights_of
 
 CYCLE = dd.policies.cycle()
 

@@ -11,15 +11,15 @@ from distdispatch.compat import graphs
 from distdispatch.devices.batches import Specs
 from distdispatch.engines.replicated import Recording
 from distdispatch.engines.tracing import Trace, blame_entry, tracing_lock, xla_error
+from distdispatch.step import dry_run, outcome, shards
+from distdispatch.step.caveats import caveats
+from distdispatch.step.gradients import Layout, ShardPass
+from distdispatch.step.metrics import MetricStore
+from distdispatch.step.setting import Setting
+from distdispatch.step.shards import Shards
+from distdispatch.step.stages import Stages
+from distdispatch.step.tasks import Task, identities
 from distdispatch.text import listing
-from distdispatch.training.step import dry_run, outcome, shards
-from distdispatch.training.step.caveats import caveats
-from distdispatch.training.step.gradients import Layout, ShardPass
-from distdispatch.training.step.metrics import MetricStore
-from distdispatch.training.step.setting import Setting
-from distdispatch.training.step.shards import Shards
-from distdispatch.training.step.stages import Stages
-from distdispatch.training.step.tasks import Task, identities
 
 
 class Step:

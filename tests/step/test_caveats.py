@@ -115,7 +115,7 @@ def test_the_probe_changes_no_state_and_no_draw(monkeypatch):
         return state_of({"a": model})
 
     probed = final_state()
-    monkeypatch.setattr("distdispatch.training.step.step.caveats", lambda *_: ())
+    monkeypatch.setattr("distdispatch.step.step.caveats", lambda *_: ())
     assert_identical(probed, final_state())
 
 

@@ -16,9 +16,9 @@ from distdispatch.devices import batches, randomness
 from distdispatch.devices.batches import Batch, Specs
 from distdispatch.engines.replicated import Recording
 from distdispatch.engines.wiring import Stage
-from distdispatch.training.step.dry_run import FRACTION
-from distdispatch.training.step.gradients import Layout, ShardPass
-from distdispatch.training.step.tasks import Measurement
+from distdispatch.step.dry_run import FRACTION
+from distdispatch.step.gradients import Layout, ShardPass
+from distdispatch.step.tasks import Measurement
 
 _ROWS, _OPEN_SIZE = 4, 32
 _TOLERANCE = 1e-3

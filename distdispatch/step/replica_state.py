@@ -8,9 +8,9 @@ from distdispatch.devices import randomness
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines.replicated import Replicated
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.step.dry_run import FRACTION, Findings
-from distdispatch.training.step.own_step import zero_unless
-from distdispatch.training.step.packing import Packing
+from distdispatch.step.dry_run import FRACTION, Findings
+from distdispatch.step.own_step import zero_unless
+from distdispatch.step.packing import Packing
 
 
 class ReplicaState:

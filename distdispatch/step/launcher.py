@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from distdispatch.devices.batches import Batch, LocalBatches, Specs
 from distdispatch.engines.tracing import Trace, Traces, specs_of, tensors_in
-from distdispatch.training.step import shards
-from distdispatch.training.step.shards import Shards
-from distdispatch.training.step.step import Step
+from distdispatch.step import shards
+from distdispatch.step.shards import Shards
+from distdispatch.step.step import Step
 
 _MOST_TRACES, _MOST_COMPILATIONS = 4, 16
 

@@ -16,9 +16,9 @@ from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines.replicated import Replicated
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.step import optimizers
-from distdispatch.training.step.gradients import Gradients, Layout
-from distdispatch.training.step.tasks import Task, Variable, identities, unique
+from distdispatch.step import optimizers
+from distdispatch.step.gradients import Gradients, Layout
+from distdispatch.step.tasks import Task, Variable, identities, unique
 
 # On a CPU, XLA hands an update's parts to other threads, which costs more than a small one takes.
 _FEWEST_COMPILED = 65_536

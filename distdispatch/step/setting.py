@@ -7,7 +7,7 @@ from collections.abc import Callable
 import keras
 
 from distdispatch.engines.sums import Sums
-from distdispatch.training.step.update import Updates
+from distdispatch.step.update import Updates
 
 _logger = logging.getLogger("distdispatch")
 

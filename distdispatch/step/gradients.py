@@ -16,9 +16,9 @@ from distdispatch.devices import randomness, scopes
 from distdispatch.devices.batches import Batch
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines import meetings
-from distdispatch.training.step import loss_weights, optimizers, own_step
-from distdispatch.training.step.packing import Packing
-from distdispatch.training.step.tasks import Measurement, Task, Variable
+from distdispatch.step import loss_weights, optimizers, own_step
+from distdispatch.step.packing import Packing
+from distdispatch.step.tasks import Measurement, Task, Variable
 
 
 class Gradients(NamedTuple):

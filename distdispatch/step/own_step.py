@@ -14,8 +14,8 @@ import tensorflow as tf
 from distdispatch.compat import keras as keras_compat
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines import meetings
-from distdispatch.training.step import optimizers
-from distdispatch.training.step.tasks import Task, Variable, built_in_scope
+from distdispatch.step import optimizers
+from distdispatch.step.tasks import Task, Variable, built_in_scope
 
 _this_thread = threading.local()
 

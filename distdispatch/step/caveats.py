@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from distdispatch.engines.replicated import Recording
+from distdispatch.step.dry_run import Findings, is_seed_state
+from distdispatch.step.gradients import Layout, ShardPass
+from distdispatch.step.probe import probe
+from distdispatch.step.tasks import WHOLE_LOSS
 from distdispatch.text import listing
-from distdispatch.training.step.dry_run import Findings, is_seed_state
-from distdispatch.training.step.gradients import Layout, ShardPass
-from distdispatch.training.step.probe import probe
-from distdispatch.training.step.tasks import WHOLE_LOSS
 
 
 def caveats(recording: Recording[Layout], code: ShardPass, findings: Findings) -> Iterator[str]:

@@ -12,8 +12,8 @@ from distdispatch.devices import randomness, scopes
 from distdispatch.devices.batches import Batch, Specs
 from distdispatch.engines.meetings import made_from
 from distdispatch.engines.replicated import Recording
-from distdispatch.training.step.gradients import Layout, ShardPass
-from distdispatch.training.step.tasks import unique
+from distdispatch.step.gradients import Layout, ShardPass
+from distdispatch.step.tasks import unique
 
 FRACTION = tf.TensorSpec([], tf.float64)
 

@@ -14,7 +14,7 @@ from distdispatch.devices.batches import on_host
 from distdispatch.engines.replicated import Replicated
 from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
-from distdispatch.training.step.tasks import unique
+from distdispatch.step.tasks import unique
 
 Value: TypeAlias = "float | list[Value]"
 

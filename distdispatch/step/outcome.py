@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.training.step.metrics import Value
+from distdispatch.step.metrics import Value
 
 _ROWS, _NORM, _LOSS = range(3)
 

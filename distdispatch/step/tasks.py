@@ -17,8 +17,8 @@ from distdispatch.compat import tensorflow as tf_compat
 from distdispatch.devices import batches, scopes
 from distdispatch.devices.batches import Batch
 from distdispatch.engines.meetings import Meetings, can_join
-from distdispatch.training.objective import Holder, Objective
-from distdispatch.training.step import per_row
+from distdispatch.step import per_row
+from distdispatch.step.objective import Holder, Objective
 
 Variable: TypeAlias = keras.Variable  # Or a tf.Variable, which an Objective may train as well.
 _Thing = TypeVar("_Thing")

@@ -18,16 +18,16 @@ from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices.batches import on_host
 from distdispatch.engines.replicated import Replicated
 from distdispatch.engines.tracing import Trace, specs_of
+from distdispatch.step import optimizers, outcome, several_stages, surgery, update
+from distdispatch.step.launcher import Launcher, Ready
+from distdispatch.step.setting import Setting
+from distdispatch.step.several_stages import Table, Tensors, flat, rows_of
+from distdispatch.step.shards import Shards
+from distdispatch.step.stages import all_sum
+from distdispatch.step.step import Step
+from distdispatch.step.tasks import Task, Variable, unique
+from distdispatch.step.update import Part
 from distdispatch.text import listing
-from distdispatch.training.step import optimizers, outcome, several_stages, surgery, update
-from distdispatch.training.step.launcher import Launcher, Ready
-from distdispatch.training.step.setting import Setting
-from distdispatch.training.step.several_stages import Table, Tensors, flat, rows_of
-from distdispatch.training.step.shards import Shards
-from distdispatch.training.step.stages import all_sum
-from distdispatch.training.step.step import Step
-from distdispatch.training.step.tasks import Task, Variable, unique
-from distdispatch.training.step.update import Part
 
 
 class Combined(NamedTuple):

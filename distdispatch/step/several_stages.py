@@ -13,10 +13,10 @@ import tensorflow as tf
 from distdispatch.devices.batches import on_host
 from distdispatch.engines.replicated import Replicated
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.step import update
-from distdispatch.training.step.setting import Setting
-from distdispatch.training.step.stages import all_sum
-from distdispatch.training.step.update import Part
+from distdispatch.step import update
+from distdispatch.step.setting import Setting
+from distdispatch.step.stages import all_sum
+from distdispatch.step.update import Part
 
 Tensors: TypeAlias = Sequence[tf.Tensor]
 # A row for each replica in this process, with a gradient for each variable. Once they have been

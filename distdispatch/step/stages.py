@@ -9,13 +9,13 @@ from distdispatch.devices.batches import Batch
 from distdispatch.engines.meetings import Host
 from distdispatch.engines.replicated import Recording, Replicated
 from distdispatch.engines.tracing import specs_of
-from distdispatch.training.step.dry_run import Findings
-from distdispatch.training.step.gradients import Gradients, Layout, ShardPass
-from distdispatch.training.step.metrics import MetricStore
-from distdispatch.training.step.packing import Packing
-from distdispatch.training.step.replica_state import ReplicaState
-from distdispatch.training.step.setting import Setting
-from distdispatch.training.step.shards import Shards
+from distdispatch.step.dry_run import Findings
+from distdispatch.step.gradients import Gradients, Layout, ShardPass
+from distdispatch.step.metrics import MetricStore
+from distdispatch.step.packing import Packing
+from distdispatch.step.replica_state import ReplicaState
+from distdispatch.step.setting import Setting
+from distdispatch.step.shards import Shards
 
 
 class Terms(NamedTuple):

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
-from distdispatch.training.step.surgery import pick_weights
+from distdispatch.step.surgery import pick_weights
 from tests.processes import isolated
 from tests.toys import (
     arrays,

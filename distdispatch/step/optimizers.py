@@ -13,8 +13,8 @@ from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.compat.optimizers import family
 from distdispatch.devices import scopes
 from distdispatch.devices.replicas import Replicas
+from distdispatch.step.tasks import Task, Variable, unique
 from distdispatch.text import listing
-from distdispatch.training.step.tasks import Task, Variable, unique
 
 _logger = logging.getLogger("distdispatch")
 
