@@ -1,36 +1,29 @@
-"""Tables for a terminal, and plain columns for a pipe."""
+"""The table that every command prints."""
 
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich import box
-from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from distdispatch.text import printable
 
-_MOST_STYLED_ROWS = 200  # rich takes a millisecond a row.
+_PIPE_WIDTH = 1 << 20  # In a pipe no cell wraps, so that each row is one line.
 
 
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int]
 ) -> None:
     """Prints every cell as plain text. The `numeric` columns are aligned to the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    if sys.stdout.isatty() and len(cells) <= _MOST_STYLED_ROWS:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        for index, title in enumerate(header):
-            table.add_column(
-                Text(title), justify="right" if index in numeric else "left", overflow="fold"
-            )
-        for row in cells:
-            table.add_row(*map(Text, row))
-        Console().print(table)
-        return
-    widths = [max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
-    for line in (header, *cells):
-        gaps = [" " * (width - cell_len(cell)) for width, cell in zip(widths, line, strict=True)]
-        pairs = enumerate(zip(gaps, line, strict=True))
-        print("  ".join(g + c if i in numeric else c + g for i, (g, c) in pairs).rstrip())
+    table = Table(box=None, pad_edge=False)
+    for index, title in enumerate(header):
+        side: JustifyMethod = "right" if index in numeric else "left"
+        table.add_column(Text(printable(title)), justify=side, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    for line in captured.get().splitlines():
+        print(line.rstrip())
