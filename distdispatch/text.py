@@ -1,11 +1,21 @@
-"""Users' names and values in messages, on terminals and in JSON."""
+"""Users' text: read from files, and shown in messages, on terminals and in JSON."""
 
 import difflib
+import json
 import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+
+def decoded(content: bytes, errors: str = "strict") -> str:
+    """Returns a UTF-8, UTF-16 or UTF-32 file's text, with "\\n" for every kind of line end.
+
+    Byte order marks go wherever they are, since files that were joined have one at each seam.
+    """
+    text = content.decode(json.detect_encoding(content), errors)
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def printable(name: object) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from distdispatch.cli import parsing, recipe_flags, recipe_lookup, redirects, run, startup
+from distdispatch.cli import job_flags, recipe_lookup, redirects, startup
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
 from distdispatch.text import listing, printable
@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 
     from distdispatch.testing.comparison import Verdict
 
-USAGE = run.USAGE.replace("distdispatch run", "distdispatch check", 1)
+USAGE = f"distdispatch check [RECIPE] [flags]\n\n{recipe_lookup.RECIPES_HELP}"
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("recipe", "digits", "RECIPE, for flagfiles.", flag_values=values)
+    recipe_lookup.define_flag(values)
     flags.DEFINE_integer("steps", 3, "The steps that each entry trains.", 1, flag_values=values)
+    job_flags.define_options(values, job_flags.STEP_OPTIONS)
     startup.define_devices(values)
     meaning = "The largest difference that passes, as a fraction of what a step changes."
     flags.DEFINE_float("rtol", 1e-4, meaning, 0, 0.99, flag_values=values)
@@ -31,11 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
-    rest = parsing.parse_known(values, arguments)
-    name = run.take_recipe(rest) or values.recipe
-    recipe = recipe_lookup.find(name)
-    if recipe.is_built_in:
-        recipe, rest = recipe.given(recipe_flags.parse(name, values, rest)), []
+    recipe = recipe_lookup.parse(values, arguments)
     startup.parse_devices(values.devices)  # A wrong value fails before TensorFlow loads.
     startup.load_tensorflow(values.verbose)
     from distdispatch.devices.cluster.strategy import replica_names
@@ -43,10 +40,13 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
 
     strategy = _strategy(values)
     with redirects.stdout_to_stderr() if values.json else contextlib.nullcontext():
-        known = set(flags.FLAGS)
-        build = recipe.load()
-        run.parse_own_flags(values, [flag for flag in flags.FLAGS if flag not in known], rest)
-        verdicts = compare(build, strategy, values.steps, values.rtol)
+        build = recipe.load(values)
+        verdicts = compare(
+            lambda: job_flags.with_options(build(), values, job_flags.STEP_OPTIONS),
+            strategy,
+            values.steps,
+            values.rtol,
+        )
     (_print_json if values.json else _show)(verdicts, replica_names(strategy))
     if differing := [entry for entry, verdict in verdicts.items() if verdict.variables]:
         count = strategy.num_replicas_in_sync

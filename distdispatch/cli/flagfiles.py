@@ -1,11 +1,14 @@
 """Flagfiles, however an editor saved them."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from absl import flags
 
 from distdispatch.cli.errors import UsageError, missing_path
+from distdispatch.text import decoded
 
 _LARGEST = 16 << 20
 _FLAG = re.compile(r"(--?[^\s=]+)(?:\s*=\s*|\s+(?!#))(.*)")
@@ -27,17 +30,14 @@ def expand(arguments: Sequence[str], parents: tuple[Path, ...] = ()) -> list[str
     return expanded
 
 
-def to_text(values: Mapping[str, object]) -> str:
-    """Returns a flagfile that `expand` reads back as these flags."""
+def to_text(recorded: Iterable["flags.Flag[Any]"]) -> str:
+    """Returns a flagfile that `expand` reads back as these flags' values."""
     lines = []
-    for name, value in values.items():
-        if isinstance(value, bool):
-            lines.append(f"--{name}" if value else f"--no{name}")
-        elif value is not None:
-            text = str(value)
-            lines.append(
-                f"--{name}={text}" if _value(text.strip()) == text else f'--{name}="{text}"'
-            )
+    for flag in recorded:
+        # A flag that was given several times has a line for each, and one without a value none.
+        for argument in filter(None, re.split(r"\n(?=--)", flag.serialize())):
+            name, _, text = argument.partition("=")
+            lines.append(argument if _value(text.strip()) == text else f'{name}="{text}"')
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -57,9 +57,8 @@ def _arguments(path: Path) -> Iterator[str]:
         content = file.read(_LARGEST + 1)
     if len(content) > _LARGEST:
         raise UsageError(f"{path} is larger than {_LARGEST >> 20} MB, so it is not a flagfile.")
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    for number, raw in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        line = raw.replace("\ufeff", "").strip().removesuffix("\x1a").strip()
+    for number, raw in enumerate(decoded(content, errors="replace").split("\n"), 1):
+        line = raw.strip().removesuffix("\x1a").strip()
         if not line or line.startswith(("#", "//")):
             continue
         if not line.startswith("-") or "\0" in line:

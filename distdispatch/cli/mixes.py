@@ -1,12 +1,9 @@
 """Weights and mixtures, as people type them."""
 
-import logging
 import re
 
 from distdispatch import policies
 from distdispatch.cli.errors import UsageError
-
-_logger = logging.getLogger("distdispatch")
 
 # A space or a semicolon separates only after a weight, so that names can hold them. The space in
 # "en=3 067 ru=1" is no separator.
@@ -20,16 +17,15 @@ _LEVEL_MARK = re.compile(r"\0\d+\0")
 
 def read_weights(text: str) -> dict[str, float]:
     """Reads `NAME=WEIGHT` pairs, with commas, spaces, semicolons or line ends between them."""
-    pairs = _pairs("--weights", text)
-    if len(dict(pairs)) < len(pairs) and "," in text:
-        # In "lr=0.1 big=3,lr=0.2 big=1" the spaces are part of the names.
-        pairs = _comma_pairs("--weights", text)
     weights: dict[str, float] = {}
-    for name, weight in pairs:
+    for name, weight in _pairs("--weights", text):
         if name in weights:
             raise UsageError(f"--weights names {name!r} twice.")
         if "=" in name:
-            _logger.warning("%r is read as one name. Put a comma between entries.", name)
+            raise UsageError(
+                f"--weights has the name {name!r}, and a name cannot hold '='. Put a comma "
+                "between entries."
+            )
         weights[name] = weight
     return weights
 
@@ -51,12 +47,6 @@ def read_mixture(text: str, temperature: float = 1.0) -> policies.Policy:
     return policies.staged(stages) if len(stages) > 1 else stages[0]
 
 
-def names_in_mixture(text: str) -> list[str]:
-    """Returns the entries that a sound `--mixture` names, in the order typed."""
-    flat = re.sub(r"[()]", ",", _STAGE.sub(",", text))
-    return list(dict.fromkeys(name for name, _ in _pairs("--mixture", flat) if name))
-
-
 def _nested(text: str, temperature: float) -> policies.Policy:
     """Reads the levels from the inside out, and leaves a mark in the text for each."""
     levels: dict[str, policies.Policy] = {}
@@ -72,20 +62,20 @@ def _nested(text: str, temperature: float) -> policies.Policy:
             )
         return policies.mixture(parts, temperature=temperature)
 
-    while found := _INNERMOST_LEVEL.search(text):
+    def marked(found: re.Match[str]) -> str:
         mark = f"\0{len(levels)}\0"
         levels[mark] = level(found[1])
-        text = text[: found.start()] + mark + text[found.end() :]
+        return mark
+
+    # Each pass reads one depth, and `mixture` refuses the first that is past its limit.
+    while _INNERMOST_LEVEL.search(text):
+        text = _INNERMOST_LEVEL.sub(marked, text)
     return level(text)
 
 
 def _pairs(flag: str, text: str) -> list[tuple[str, float]]:
-    return _comma_pairs(flag, _AFTER_A_WEIGHT.sub(r"\1,", text))
-
-
-def _comma_pairs(flag: str, text: str) -> list[tuple[str, float]]:
     pairs = []
-    for pair in filter(str.strip, text.split(",")):
+    for pair in filter(str.strip, _AFTER_A_WEIGHT.sub(r"\1,", text).split(",")):
         name, equals, number = (part.strip() for part in pair.rpartition("="))
         try:
             pairs.append((name, float(number if equals else "")))

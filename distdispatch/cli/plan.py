@@ -1,16 +1,16 @@
-"""`distdispatch plan`: what will my mix be?"""
+"""`distdispatch plan`: the mix that weights and a policy give."""
 
 import json
 import sys
 
 from absl import flags
 
-from distdispatch.cli import mixes, parsing, policy_flags
+from distdispatch.cli import job_flags, mixes, parsing, policy_flags
 from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
+from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
-from distdispatch.policies.planning import stage_starts
-from distdispatch.step.surgery import COMBINES
+from distdispatch.policies.planning import names_in, stage_starts
 from distdispatch.text import printable
 
 USAGE = "distdispatch plan --weights=en=3067,ru=756 [flags]"
@@ -21,10 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("weights", None, "NAME=WEIGHT,NAME=WEIGHT,...", flag_values=values)
     flags.DEFINE_integer("steps", 1000, "The length of the run.", 1, 2**62, flag_values=values)
     flags.DEFINE_integer("first", 20, "How many picks to list.", 0, 10**6, flag_values=values)
-    meaning = "The picks in each update."
-    flags.DEFINE_integer("picks_per_step", 1, meaning, 1, 10**6, flag_values=values)
-    meaning = "How a step's gradients are combined."
-    flags.DEFINE_enum("combine", "sum", COMBINES, meaning, flag_values=values)
+    job_flags.define_options(values, ("seed", "picks_per_step", "combine"))
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
     policy_flags.define(values)
 
@@ -34,7 +31,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     policy = policy_flags.resolve(values, values.steps)
     per_step = values.picks_per_step
     try:
-        picker = Picker(_weights(values), policy, values.seed, picks_per_step=per_step)
+        picker = Picker(_weights(values, policy), policy, values.seed, picks_per_step=per_step)
     except ValueError as error:
         raise UsageError(str(error)) from None
     chances = {
@@ -64,11 +61,11 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     print(f"First picks: {printable(', '.join(steps))}")
 
 
-def _weights(values: flags.FlagValues) -> dict[str, float]:
+def _weights(values: flags.FlagValues, policy: Policy) -> dict[str, float]:
     if values.weights:
         return mixes.read_weights(values.weights)
     if values.mixture:
-        return dict.fromkeys(mixes.names_in_mixture(values.mixture), 1.0)
+        return dict.fromkeys(names_in(policy), 1.0)
     raise UsageError(f"--weights is missing. Usage: {USAGE}")
 
 

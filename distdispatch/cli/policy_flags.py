@@ -56,7 +56,6 @@ _SETTINGS: dict[str, tuple[str, str, Callable[..., object], str]] = {
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_integer("seed", 0, "Decides the picks.", 0, 2**64 - 1, flag_values=values)
     flags.DEFINE_string("policy", None, f"One of {', '.join(_POLICIES)}.", flag_values=values)
     for flag, (policy, _, kind, meaning) in _SETTINGS.items():
         owners = "weighted and mixture" if flag == "temperature" else policy
@@ -68,8 +67,7 @@ def resolve(
 ) -> policies.Policy:
     """Returns --policy with its settings. Without --policy, the settings adjust `default`."""
     default = default or policies.weighted()
-    ours = [flag for flag in _SETTINGS if flag in values]  # A recipe may own --mixture.
-    given = {flag: values[flag].value for flag in ours if values[flag].value is not None}
+    given = {flag: values[flag].value for flag in _SETTINGS if values[flag].value is not None}
     if values.policy is None and not given:
         return default
     name = values.policy or ("mixture" if "mixture" in given else type(default).__name__.lower())

@@ -5,8 +5,7 @@ from absl import flags
 from distdispatch.cli import parsing
 from distdispatch.cli.errors import UsageError
 
-# {recipe: {flag: (kind, meaning)}}. They exist for that recipe alone, so that users' recipes can
-# have flags of the same names.
+# {recipe: {flag: (kind, meaning)}}. Each exists only when its recipe is run.
 _FLAGS: dict[str, dict[str, tuple[type, str]]] = {
     "supernet": {"fair": (bool, "Use every layer once in each update.")},
     "text": {

@@ -1,53 +1,106 @@
-"""Finds a recipe by name, file or module."""
+"""Finds the recipe that a command line names, imports it and sets its own flags."""
 
 import dataclasses
-import functools
 import importlib
 import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
+from absl import flags
+
+from distdispatch.cli import parsing, recipe_flags
 from distdispatch.cli.errors import UsageError, missing_path
+from distdispatch.job import Job
 from distdispatch.recipes import BUILT_IN
 from distdispatch.text import suggestion
+
+RECIPES_HELP = "RECIPE is FILE.py:FUNCTION, MODULE:FUNCTION, or one of:\n" + "\n".join(
+    f"  {name:10} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A recipe that exists, and has not been imported yet."""
+    """A recipe that exists, and has not been imported yet.
+
+    Attributes:
+        location: Its file, or its module's name.
+        function: The name of the function that returns the Job.
+        keywords: For that function, from a built-in recipe's flags.
+        unparsed: The arguments that only the recipe's own absl flags can take.
+    """
 
     location: Path | str
     function: str
-    is_built_in: bool = False
-    arguments: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    keywords: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    unparsed: Sequence[str] = ()
 
-    def given(self, arguments: Mapping[str, object]) -> "Recipe":
-        """Returns the recipe with arguments for its function."""
-        return dataclasses.replace(self, arguments=arguments)
+    def load(self, values: flags.FlagValues) -> Callable[[], Job]:
+        """Imports it, sets its own flags, adds them to `values`, and returns what builds a Job."""
+        known = set(flags.FLAGS)
+        function = _function(_import(self.location), self.location, self.function)
+        _parse_own_flags(values, [name for name in flags.FLAGS if name not in known], self.unparsed)
 
-    def load(self) -> Callable[[], Any]:
-        module = _import(self.location)
-        function: Callable[[], Any] | None = getattr(module, self.function, None)
-        if not callable(function):
-            own = [
-                n
-                for n, v in vars(module).items()
-                if getattr(v, "__module__", "") == module.__name__
-            ]
-            nearest = suggestion(self.function, own)
-            raise UsageError(f"{self.location} has no function {self.function!r}. {nearest}")
-        return functools.partial(function, **self.arguments)
+        def build() -> Job:
+            job = function(**self.keywords)
+            if not isinstance(job, Job):
+                raise TypeError(f"The recipe {values.recipe} returned {job!r}. Return a dd.Job.")
+            return job
+
+        return build
 
 
-def find(text: str) -> Recipe:
-    if text in BUILT_IN:
-        return Recipe(f"distdispatch.recipes.{text}", "job", is_built_in=True)
+def define_flag(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("recipe", "digits", "RECIPE, for flagfiles.", flag_values=values)
+
+
+def parse(values: flags.FlagValues, arguments: Sequence[str]) -> Recipe:
+    """Sets the launcher's flags from `arguments`, and returns the recipe that they name."""
+    rest = parsing.parse_known(values, arguments)
+    values["recipe"].value = name = _take_name(rest) or values.recipe
+    if name in BUILT_IN:
+        return Recipe(f"distdispatch.recipes.{name}", "job", recipe_flags.parse(name, values, rest))
+    return Recipe(*_locate(name), unparsed=rest)
+
+
+def _take_name(rest: list[str]) -> str | None:
+    """Removes the recipe's name from among the recipe's own flags and their values."""
+    for index, argument in enumerate(rest):
+        may_be_value = index > 0 and rest[index - 1].startswith("-") and "=" not in rest[index - 1]
+        if not argument.startswith("-") and (not may_be_value or ".py:" in argument):
+            return rest.pop(index)
+    return None
+
+
+def _parse_own_flags(values: flags.FlagValues, names: list[str], rest: Sequence[str]) -> None:
+    own = flags.FlagValues()
+    for name in names:
+        if name in values:
+            raise UsageError(
+                f"The recipe defines --{name}, which is one of the launcher's flags. Rename the "
+                "recipe's, or remove it and use the launcher's."
+            )
+        own[name] = flags.FLAGS[name]
+    parsing.refuse_extra(parsing.parse_known(own, rest), [*values, *names])
+    parsing.parse_known(flags.FLAGS, [])  # Marks them as parsed, and runs their validators.
+    values.append_flag_values(own)
+
+
+def _function(module: ModuleType, location: Path | str, name: str) -> Callable[..., object]:
+    function: Callable[..., object] | None = getattr(module, name, None)
+    if not callable(function):
+        members = vars(module).items()
+        own = [key for key, value in members if getattr(value, "__module__", "") == module.__name__]
+        raise UsageError(f"{location} has no function {name!r}. {suggestion(name, own)}")
+    return function
+
+
+def _locate(text: str) -> tuple[Path | str, str]:
     location, _, function = text.rpartition(":")
     if text.lower().endswith(".py"):
         raise UsageError(f"Name the function that returns the Job: {text}:FUNCTION.")
@@ -60,8 +113,8 @@ def find(text: str) -> Recipe:
         path = Path(location).expanduser()
         if not path.is_file():
             raise missing_path("recipe file", path)
-        return Recipe(path, function)
-    return Recipe(location, function)
+        return path, function
+    return location, function
 
 
 def _import(location: Path | str) -> ModuleType:

@@ -12,49 +12,74 @@ from distdispatch.training.reporting.report import Best, Metrics
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class Results:
+    """What training or calling gave.
+
+    Attributes:
+        metrics: The means over the last loop.
+        evaluation: Of the `best` weights if there are any, and otherwise of the last ones.
+        unvalidated_steps: The steps since the last validation, which cannot have become the best.
+    """
+
     step: int
-    devices: list[str]
-    engine: str
     counts: dict[str, int]
     planned_counts: dict[str, float]
-    metrics: Metrics
-    evaluation: Metrics
+    metrics: Metrics = dataclasses.field(default_factory=dict)
+    evaluation: Metrics = dataclasses.field(default_factory=dict)
     best: Best | None = None
-    directory: Path | None = None
+    unvalidated_steps: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """A run's results, and where it ran."""
+
+    results: Results
+    devices: list[str]
+    engine: str
+    directory: Path | None
 
     def for_json(self) -> dict[str, Any]:
         return {
-            "step": self.step,
+            "step": self.results.step,
             "devices": self.devices,
             "engine": self.engine,
-            "counts": self.counts,
-            "metrics": for_json(self.metrics),
-            "eval": for_json(self.evaluation),
+            "counts": self.results.counts,
+            "metrics": for_json(self.results.metrics),
+            "eval": for_json(self.results.evaluation),
+            "best": for_json(self.results.best),
         }
 
 
 def show(outcome: Outcome) -> None:
-    print(f"{outcome.step:,} steps on {', '.join(outcome.devices)} ({outcome.engine} engine)")
-    sections = {"last loop": outcome.metrics, "evaluation": outcome.evaluation}
+    results, best = outcome.results, outcome.results.best
+    print(f"{results.step:,} steps on {', '.join(outcome.devices)} ({outcome.engine} engine)")
+    evaluated = f"evaluation at step {best['step']:,}" if best else "evaluation"
+    sections = {"last loop": results.metrics, evaluated: results.evaluation}
     sections = {title: section for title, section in sections.items() if section}
-    picks = max(sum(outcome.counts.values()), 1)
+    picks = max(sum(results.counts.values()), 1)
     rows = [
         [
             name,
-            f"{outcome.counts.get(name, 0):,}",
-            f"{outcome.planned_counts.get(name, 0) / picks:.1%}",
-            f"{outcome.counts.get(name, 0) / picks:.1%}",
+            f"{results.counts.get(name, 0):,}",
+            f"{results.planned_counts.get(name, 0) / picks:.1%}",
+            f"{results.counts.get(name, 0) / picks:.1%}",
             *(_in_words(section.get(name, {})) for section in sections.values()),
         ]
         # A recipe that ranks its entries decides the order of the rows.
-        for name in ({**outcome.evaluation, **outcome.counts})
+        for name in ({**results.evaluation, **results.counts})
     ]
     print_table(["entry", "picks", "planned", "actual", *sections], rows, numeric=[1, 2, 3])
-    if best := outcome.best:
-        line = f"Best validation: {best['monitor']} {best['value']:.4g} at step {best['step']:,}"
-        kept = f", kept in {outcome.directory / run_format.BEST}" if outcome.directory else ""
-        print(printable(line + kept))
+    if not best:
+        return
+    line = f"Best validation: {best['monitor']} {best['value']:.4g} at step {best['step']:,}"
+    kept = f", kept in {outcome.directory / run_format.BEST}" if outcome.directory else ""
+    print(printable(line + kept))
+    if results.unvalidated_steps:
+        print(
+            f"The last {results.unvalidated_steps:,} step(s) were not validated. To count them, "
+            "end on a multiple of --eval_every."
+        )
 
 
 def _in_words(metrics: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from distdispatch.checks import whole_number
+from distdispatch.policies._mixture import Mixture
 from distdispatch.policies._staged import Staged
 from distdispatch.policies.base import Policy
 from distdispatch.policies.picker import Picker
@@ -65,3 +66,10 @@ def probabilities(
 def stage_starts(policy: Policy) -> tuple[int, ...]:
     """Returns the first step of each stage. A policy that is not staged has one stage."""
     return policy.firsts if isinstance(policy, Staged) else (0,)
+
+
+def names_in(policy: Policy) -> list[str]:
+    """Returns the entries that a mixture, or the mixtures among some stages, name."""
+    stages = policy.policies if isinstance(policy, Staged) else (policy,)
+    mixtures = [stage for stage in stages if isinstance(stage, Mixture)]
+    return list(dict.fromkeys(name for mixture in mixtures for name in mixture.shares))

@@ -4,6 +4,7 @@ import pytest
 from absl import flags
 
 from distdispatch.recipes import BUILT_IN
+from distdispatch.testing import comparison
 from tests.recipes.tiny_text import write_corpora, write_encoder
 
 RECIPE = """
@@ -54,6 +55,13 @@ def test_json_is_all_that_is_printed(cli, recipe, norm):
     assert (
         (entry["difference"] <= 1e-4) == (not entry["variables"]) == (not entry["causes"]) == same
     )
+
+
+def test_the_flags_for_a_step_reach_the_job_that_is_compared(cli, recipe, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(comparison, "compare", lambda build, *_: seen.update(job=build()) or {})
+    cli("check", recipe, "--jit_compile", "--combine=mean")
+    assert seen["job"].step_options().items() >= {"jit_compile": True, "combine": "mean"}.items()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Flags as people type them, in files as editors save them."""
 
 import pytest
+from absl import flags
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,8 +35,12 @@ def test_stray_bytes_harm_no_comment_and_are_refused_in_a_flag(cli, tmp_path, en
 @given(st.text(" #='\"é\\/a-", max_size=8))
 def test_recorded_flags_read_back(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "recorded.flags"
-    path.write_text(flagfiles.to_text({"run_dir": text, "shuffle": False}), "utf-8")
-    assert flagfiles.expand([f"--flagfile={path}"]) == [f"--run_dir={text}", "--noshuffle"]
+    values = flags.FlagValues()
+    flags.DEFINE_multi_string("from", [text, "b"], "", flag_values=values)
+    flags.DEFINE_bool("shuffle", False, "", flag_values=values)
+    flags.DEFINE_integer("steps", None, "", flag_values=values)
+    path.write_text(flagfiles.to_text(values[name] for name in values), "utf-8")
+    assert flagfiles.expand([f"--flagfile={path}"]) == [f"--from={text}", "--from=b", "--noshuffle"]
 
 
 def test_a_flagfile_that_includes_itself_is_refused(cli, tmp_path):

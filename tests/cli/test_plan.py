@@ -24,15 +24,9 @@ def test_weights_read_with_any_separator(weights, separator, equals, trailing):
     assert found == {name: float(number) for name, number in weights.items()}
 
 
-def test_a_name_with_an_equals_sign_is_kept_and_pointed_out(cli):
-    done = cli("plan", "--weights=en=3|ru=1,lr=0.1 =3", "--json")
-    assert done.json["probabilities"] == {"en=3|ru": 0.25, "lr=0.1": 0.75}
-    assert "'en=3|ru' is read as one name" in done.err
-
-
-def test_names_that_only_commas_tell_apart_are_kept():
-    found = mixes.read_weights("lr=0.1 big=3,lr=0.2 big=1")
-    assert found == {"lr=0.1 big": 3, "lr=0.2 big": 1}
+def test_a_mixture_may_have_100_levels(cli):
+    nested = "(" * 99 + "a=1" + ")=1" * 99
+    assert cli("plan", f"--mixture={nested}", "--json").json["probabilities"] == {"a": 1}
 
 
 @pytest.mark.parametrize(
@@ -86,6 +80,9 @@ def test_several_picks_are_counted_and_shown_by_step(cli):
         (["--weights=en=0,5"], "NAME=NUMBER"),
         (["--weights=en=3 067,ru=756"], "NAME=NUMBER"),
         (["--weights=en=3 ru"], "'ru'"),
+        (["--weights=en=3|ru=1"], "'en=3|ru', and a name cannot hold '='"),
+        (["--mixture=" + "(" * 100 + "a=1" + ")=1" * 100], "100 levels"),
+        (["--mixture=" + "(" * 25_000 + "a=1" + ")=1" * 25_000], "100 levels"),
         (["--weights=en=3 en=1"], "twice"),
         (["--weights=en=1", "--mixture=eng=1"], "Did you mean 'en'"),
         (["--mixture=a=-1"], "weight of 'a'"),

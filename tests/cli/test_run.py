@@ -49,7 +49,7 @@ def recipe(tmp_path):
 def test_the_default_job_learns_digits_quietly_in_a_new_process(tmp_path):
     done = python(ROOT / "launch/run.py", "--json", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     report = json.loads(done.stdout)
-    assert list(report) == ["step", "devices", "engine", "counts", "metrics", "eval"]
+    assert list(report) == ["step", "devices", "engine", "counts", "metrics", "eval", "best"]
     assert report["devices"] == ["CPU:0", "CPU:1"]
     assert report["eval"]["digit"]["accuracy"] >= 0.95
     planned = dd.plan({"digit": 2, "parity": 1, "denoise": 1}, report["step"])
@@ -172,11 +172,38 @@ def test_the_fine_tuning_flags_work_and_replay(cli, tmp_path):
     assert "needs --eval_every" in cli("tuned.py:job", "--patience=1", status=2).err
 
 
-def test_a_recipes_own_epochs_flag_stays_its_own(cli, tmp_path):
-    own = 'EPOCHS = flags.DEFINE_integer("epochs", 1, "")\n' + TUNED.replace("6", "EPOCHS.value")
-    (tmp_path / "own.py").write_text("from absl import flags\n" + own)
-    try:
-        assert cli("own.py:job", "--epochs=2", "--run_dir=run", "--json").json["step"] == 2
-    finally:
-        delattr(flags.FLAGS, "epochs")
-    assert (tmp_path / "run/run.flags").read_text().count("--epochs=2") == 1
+OVERFITS = """
+import keras, numpy as np, distdispatch as dd
+
+def job():
+    # Each step moves the one weight by 0.25, from 0 towards 5. The held-out data wants 1.
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((1,)), dense])
+    model.compile(keras.optimizers.SGD(0.25), "mae")
+    x = np.ones((4, 1), "f")
+    return dd.Job(
+        {"a": model}, [(x, 5 * x)], train=True, eval_data=[(x, x)], steps_per_loop=1,
+        on_finish=lambda _: {"a": {"weight": dense.get_weights()[0].item()}},
+    )
+"""
+
+
+def test_a_run_ends_on_its_best_weights_and_resumes_from_its_last(cli, tmp_path):
+    (tmp_path / "overfits.py").write_text(OVERFITS)
+    command = "overfits.py:job", "--eval_every=2", "--run_dir=run"
+    first = cli(*command, "--steps=8", "--json").json
+    assert first["step"] == 8 and first["best"] == {"step": 4, "monitor": "loss", "value": 0}
+    assert first["eval"] == {"a": {"loss": 0, "weight": 1}}
+    assert cli(*command, "--steps=8", "--json").json["eval"] == first["eval"]
+    shown = cli(*command, "--steps=11").out
+    assert "evaluation at step 4" in shown and "loss 0, weight 1" in shown
+    assert "The last 1 step(s) were not validated" in shown
+    losses = [line["metrics"]["a"]["loss"] for line in logged(tmp_path / "run")]
+    assert losses == [5 - 0.25 * step for step in range(11)]
+
+
+@pytest.mark.slow
+def test_a_run_without_a_best_ends_on_its_last_weights(cli, tmp_path):
+    (tmp_path / "overfits.py").write_text(OVERFITS)
+    found = cli("overfits.py:job", "--steps=8", "--eval_every=9", "--json").json
+    assert found["best"] is None and found["eval"] == {"a": {"loss": 1, "weight": 2}}
