@@ -22,7 +22,12 @@ def load() -> tuple[Split, Split]:
 
 
 def shuffled(arrays: Any, batch_size: int = 64) -> tf.data.Dataset:
-    """Batches for training. The seed makes a resumed run exact."""
+    """Returns batches for training, in a seeded order, so that a resumed run is exact.
+
+    Args:
+        arrays: A nest of arrays with equally many rows.
+        batch_size: The rows in a batch. A smaller last one is left out.
+    """
     with tf.device("CPU:0"):  # Otherwise the arrays and the seed go by way of a GPU.
         rows = tf.data.Dataset.from_tensor_slices(arrays)
         return rows.shuffle(len(rows), seed=1).batch(batch_size, drop_remainder=True)

@@ -15,7 +15,11 @@ _BATCHES = 64 * 50
 
 
 def job(*, fair: bool = False) -> dd.Job:
-    """Trains one path a step, or with `fair` four paths that use every layer once between them."""
+    """Returns the job.
+
+    Args:
+        fair: Whether each update trains four paths that use every layer once, in place of one path.
+    """
     stages = [
         {
             kind: layers.Dense(48, kind, use_bias=False, name=f"{kind}{depth}")

@@ -1,5 +1,6 @@
 """Fine-tunes a pretrained BERT on a query's intent, its domain, and parts of speech."""
 
+import math
 import os
 import statistics
 from collections.abc import Mapping
@@ -7,15 +8,17 @@ from pathlib import Path
 
 import keras
 from keras import layers, ops
+from keras.optimizers.schedules import CosineDecay
 
 import distdispatch as dd
+from distdispatch.checks import whole_number
 from distdispatch.recipes import text_batches, text_corpora, text_encoder, text_pretrained
 from distdispatch.text import nearest_path
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS = 800
-_WARM_UP = 40
-_HEADS_SPEED_UP = 50  # The heads start from nothing, and the trunk has much to lose.
+_WARM_UP_SHARE = 0.05
+_HEADS_SPEED_UP = 50  # The heads start untrained, so they need a higher rate than the trunk.
 
 
 def job(
@@ -24,13 +27,22 @@ def job(
     encoder: str = ENCODER,
     batch_size: int = 32,
     learning_rate: float = 2e-4,
+    steps: int = STEPS,
 ) -> dd.Job:
-    """Returns the job that docs/text.md describes. `learning_rate` is the trunk's peak rate.
+    """Returns the job that docs/text.md describes.
+
+    Args:
+        data_dir: A folder with CLINC150's two files and a .conllu treebank.
+        encoder: A BERT's name on the Hugging Face Hub, or its folder.
+        batch_size: The queries in a batch, over all devices.
+        learning_rate: The trunk's peak rate.
+        steps: The run's length, which the rates follow. The launcher's flags override it.
 
     Raises:
         FileNotFoundError: A data file or the encoder is missing.
         ValueError: One of them is malformed.
     """
+    steps = whole_number("steps", steps, least=1)
     folder = _checked_folder(data_dir)
     queries, treebank = text_corpora.read_queries(folder), text_corpora.read_treebank(folder)
     pretrained = text_pretrained.find(encoder)
@@ -44,10 +56,20 @@ def job(
         return {
             "intent": text_batches.classified(pretrained, texts, [row.intent for row in rows]),
             "domain": text_batches.classified(pretrained, texts, [row.domain for row in rows]),
-            "pos": text_batches.tagged(pretrained, treebank[split]),
+            "pos": text_batches.tagged(pretrained, treebank[split], cut=split == "train"),
         }
 
-    training, optimizer = examples("train"), _optimizer(learning_rate)
+    training = examples("train")
+    trunk_rate, heads_rate = _schedule(learning_rate), _schedule(learning_rate * _HEADS_SPEED_UP)
+    optimizer = _optimizer(trunk_rate, heads_rate)
+
+    def fit_rates_to(length: int | None) -> None:
+        length = length or steps
+        for rate in (trunk_rate, heads_rate):
+            rate.warmup_steps = math.ceil(length * _WARM_UP_SHARE)
+            rate.decay_steps = max(length - rate.warmup_steps, 1)
+
+    fit_rates_to(steps)
     classes = {"intent": queries.intents, "domain": queries.domains, "pos": text_corpora.TAGS}
     registry, data = dd.Registry(), {}
     for seed, (name, labels) in enumerate(classes.items()):
@@ -67,10 +89,11 @@ def job(
         registry,
         data,
         train=True,
-        steps=STEPS,
+        steps=steps,
         policy=dd.policies.weighted(temperature=2),
         validation=dd.Validation(validation, every=200, monitor=mean_accuracy, mode="max"),
         eval_data=test,
+        on_start=fit_rates_to,
     )
 
 
@@ -87,16 +110,18 @@ def _with_head(trunk: keras.Model, name: str, classes: int, pad: int) -> keras.M
     return keras.Model(ids, logits, name=name)
 
 
-def _optimizer(trunk_rate: float) -> keras.Optimizer:
-    def adamw(name: str, peak: float) -> keras.Optimizer:
-        rate = keras.optimizers.schedules.CosineDecay(
-            0.0, STEPS - _WARM_UP, alpha=0.05, warmup_target=peak, warmup_steps=_WARM_UP
-        )
+def _schedule(peak: float) -> CosineDecay:
+    """Rises from 0 to `peak`, then falls along a cosine. The job sets how long each part takes."""
+    return CosineDecay(0.0, decay_steps=1, alpha=0.05, warmup_target=peak)
+
+
+def _optimizer(trunk_rate: CosineDecay, heads_rate: CosineDecay) -> keras.Optimizer:
+    def adamw(name: str, rate: CosineDecay) -> keras.Optimizer:
         part = keras.optimizers.AdamW(rate, weight_decay=0.01, global_clipnorm=1.0, name=name)
         part.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
         return part
 
-    heads = {r".*_head/.*": adamw("heads", trunk_rate * _HEADS_SPEED_UP)}
+    heads = {r".*_head/.*": adamw("heads", heads_rate)}
     parts = keras.optimizers.OptimizerMap(adamw("trunk", trunk_rate), heads)
     return keras.optimizers.MultiOptimizer(parts)
 

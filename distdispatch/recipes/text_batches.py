@@ -30,18 +30,27 @@ def classified(pretrained: Pretrained, texts: list[str], labels: Sequence[int]) 
     return Examples(arrays, np.array(list(map(len, rows))), len(labels))
 
 
-def tagged(pretrained: Pretrained, sentences: Sequence[Sentence]) -> Examples:
-    """Returns examples with each word's tag on its first piece. All other places have weight 0."""
+def tagged(pretrained: Pretrained, sentences: Sequence[Sentence], *, cut: bool = True) -> Examples:
+    """Returns examples with each word's tag on its first piece. All other places have weight 0.
+
+    Args:
+        pretrained: Has the tokenizer, and the most pieces in a row.
+        sentences: The words and their tags.
+        cut: Whether to drop the end of a long sentence. Otherwise it goes on in further rows.
+    """
     opening, closing = pretrained.tokenizer.encode("").ids
+    room = pretrained.longest - 2
     rows, row_tags = [], []
     for sentence in sentences:
-        ids, tags = [opening], [_NO_TAG]
+        ids: list[int] = []
+        tags: list[int] = []
         words = pretrained.tokenizer.encode_batch(sentence.words, add_special_tokens=False)
         for pieces, tag in zip(words, sentence.tags, strict=True):
             ids += pieces.ids
             tags += [_NO_TAG if place else tag for place in range(len(pieces))]
-        rows.append([*ids[: pretrained.longest - 1], closing])
-        row_tags.append([*tags[: pretrained.longest - 1], _NO_TAG])
+        for start in [0] if cut else range(0, len(ids), room):
+            rows.append([opening, *ids[start : start + room], closing])
+            row_tags.append([_NO_TAG, *tags[start : start + room], _NO_TAG])
     labels = _padded(row_tags, _NO_TAG)
     weights = (labels != _NO_TAG).astype(np.float32)
     arrays = _padded(rows, pretrained.config.pad_token_id), np.maximum(labels, 0), weights

@@ -6,7 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from distdispatch.text import nearest_path, suggestion
+from distdispatch.text import decoded, nearest_path, suggestion
+
+try:
+    from conllu.exceptions import ParseException
+    from conllu.parser import parse_line
+except ModuleNotFoundError:
+    raise ImportError(
+        "The text recipe needs conllu. Install the extra: distdispatch[text]."
+    ) from None
 
 SPLITS = ("train", "val", "test")
 # Universal Dependencies' parts of speech.
@@ -17,8 +25,7 @@ TAGS = (
 
 _CLINC = "Get it from the data folder of github.com/clinc/oos-eval."
 _TREEBANK = "Get one from github.com/UniversalDependencies, such as UD_English-PUD."
-_COLUMNS = 10
-_NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # A contraction's range, or an empty node.
+_FIELDS = ("id", "form", "lemma", "upos")
 
 
 class Query(NamedTuple):
@@ -137,24 +144,26 @@ def _sentences(paths: Iterable[Path]) -> list[Sentence]:
 
 def _read_conllu(path: Path) -> list[Sentence]:
     sentences: list[Sentence] = []
-    # Files that were joined keep a byte order mark at each seam.
-    lines = re.split(r"\r\n|\r|\n", _text_of(path).replace("\ufeff", ""))
-    for number, line in enumerate(map(str.strip, lines), 1):
-        cells = line.split("\t")
-        if not line or line.startswith("#") or _NOT_A_WORD.fullmatch(cells[0]):
+    # Line by line, because conllu.parse does not say where in a file an error is.
+    for number, line in enumerate(map(str.strip, _text_of(path).split("\n")), 1):
+        if not line or line.startswith("#"):
             continue
         subject = f"Line {number} of {path}"
-        if len(cells) != _COLUMNS:
+        try:
+            token = parse_line(line, _FIELDS)
+        except ParseException:
             raise ValueError(
-                f"{subject} has {len(cells)} column(s): {line[:60]!r}. CoNLL-U has {_COLUMNS}, "
-                "with tabs between them."
-            )
-        place, word, _, tag = cells[:4]
-        if place == "1":
+                f"{subject} is not CoNLL-U: {line[:60]!r}. A line starts with the word's number, "
+                "and has tabs between its columns."
+            ) from None
+        place, word, tag = token["id"], token["form"], token.get("upos", "")
+        if isinstance(place, tuple):  # A contraction's range, or an empty node.
+            continue
+        if place == 1:
             sentences.append(Sentence([], []))
         due = len(sentences[-1].words) + 1 if sentences else 1
-        if place != str(due):
-            raise ValueError(f"{subject} has word number {place!r:.20}, where {due} is due.")
+        if place != due:
+            raise ValueError(f"{subject} has word number {place}, where {due} is due.")
         if tag not in TAGS:
             raise ValueError(
                 f"{subject} has {tag!r:.20} in column 4, which is not a universal part of speech. "
@@ -166,11 +175,10 @@ def _read_conllu(path: Path) -> list[Sentence]:
 
 
 def _text_of(path: Path) -> str:
-    content = path.read_bytes()
     try:
-        return content.decode(json.detect_encoding(content))
+        return decoded(path.read_bytes())
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from None
 
 

@@ -10,6 +10,7 @@ from distdispatch.text import nearest_path
 try:
     import huggingface_hub
     import tokenizers
+    from huggingface_hub.utils import tqdm
 except ModuleNotFoundError as error:
     raise ImportError(
         f"The text recipe needs {error.name}. Install the extra: distdispatch[text]."
@@ -53,6 +54,9 @@ class Pretrained:
 def find(name: str) -> Pretrained:
     """Opens a folder, or else downloads the model of that name from the Hugging Face Hub.
 
+    Args:
+        name: A folder in the Hub's layout, or a model's name there.
+
     Raises:
         FileNotFoundError: The model, or one of its files, is missing.
         ValueError: It is not a BERT, or a file is malformed.
@@ -80,6 +84,13 @@ def find(name: str) -> Pretrained:
     return Pretrained(config, compiled, longest, weights)
 
 
+class _HiddenBar(tqdm):
+    """The Hub's client shows its progress bars even when it has nothing to download."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings | {"disable": True})
+
+
 def _folder(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
@@ -87,7 +98,11 @@ def _folder(name: str) -> Path:
     if path.exists() or path.is_absolute() or name.startswith("."):
         raise FileNotFoundError(f"There is no folder {name!r}. {nearest_path(path) or _REMEDY}")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES + _WEIGHTS))
+        cached = (huggingface_hub.try_to_load_from_cache(name, file) for file in _WEIGHTS[:2])
+        bar = _HiddenBar if any(isinstance(found, str) for found in cached) else None
+        patterns = _SMALL_FILES + _WEIGHTS
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=bar)
+        return Path(folder)
     except (OSError, ValueError) as error:
         raise FileNotFoundError(
             f"{name!r} is not a folder, and could not be had from the Hugging Face Hub "

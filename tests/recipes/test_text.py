@@ -82,6 +82,13 @@ def test_a_long_text_is_cut_to_the_encoders_positions(pretrained):
     assert tagged.label_count == 18
 
 
+def test_every_word_of_a_long_sentence_can_be_scored(pretrained):
+    tags = [index % 17 for index in range(40)]
+    examples = text_batches.tagged(pretrained, [Sentence(["cats"] * 40, tags)], cut=False)
+    ids, labels, weight = examples.arrays
+    assert ids.shape == (5, 20) and labels[weight > 0].tolist() == tags
+
+
 def test_batches_hold_each_row_once_and_whole_in_few_widths(pretrained):
     texts = ["cat " * (index % 18) for index in range(72)]
     examples = text_batches.classified(pretrained, texts, range(72))
@@ -104,7 +111,18 @@ def test_the_recipe_learns_all_three_tasks_and_keeps_its_best(tmp_path, capfd):
     [run] = json.loads(capfd.readouterr().out)["runs"]
     rates = run["entries"]["pos"]["learning_rate"]
     assert rates["heads"] == pytest.approx(50 * rates["trunk"]) and run["best"]["value"] > 0.9
+    assert rates["trunk"] == pytest.approx(0.05 * 2e-3, rel=1e-3)  # The end of the cosine.
     assert all(entry["epochs"] > 1 for entry in run["entries"].values())
+
+
+def test_the_rates_follow_the_runs_length(tmp_path):
+    job = text.job(write_corpora(tmp_path / "data"), encoder=str(write_encoder(tmp_path / "bert")))
+    optimizers = job.registry["intent"].optimizer.optimizers
+    [rate] = [part._learning_rate for part in optimizers if part.name == "trunk"]
+    expected = pytest.approx([0, 2e-4, 1.05e-4, 1e-5], rel=1e-4)
+    assert [float(rate(step)) for step in (0, 40, 420, 800)] == expected
+    job.on_start(4000)
+    assert [float(rate(step)) for step in (0, 200, 2100, 4000)] == expected
 
 
 def test_a_missing_folder_is_explained(tmp_path, capfd):

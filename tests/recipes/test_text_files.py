@@ -55,9 +55,9 @@ def test_a_treebanks_own_splits_are_kept_and_only_its_words_are_read(tmp_path):
 @pytest.mark.parametrize(
     ("file", "old", "new", "cause"),
     [
-        ("tiny.conllu", b"\t", b" ", r"Line 2 of .*tiny.conllu has 9 column"),
+        ("tiny.conllu", b"\t", b" ", r"Line 2 of .*tiny.conllu is not CoNLL-U"),
         ("tiny.conllu", b"\tNOUN", b"\tnoun", r"Line \d+ .*'noun'.*Did you mean 'NOUN'"),
-        ("tiny.conllu", b"\n2\t", b"\n7\t", "Line 3 .* word number '7', where 2 is due"),
+        ("tiny.conllu", b"\n2\t", b"\n7\t", "Line 3 .* word number 7, where 2 is due"),
         ("tiny.conllu", b"\n2\t", b"\n2\t\xe9", "Line 3 .* not UTF-8"),
         ("data_small.json", b'"train": [', b'"train" [', "Line 2 of .*data_small.json is not JSON"),
         ("data_small.json", b'"val"', b'"dev"', 'no list of queries under "val"'),
@@ -111,6 +111,21 @@ def test_a_missing_encoder_is_explained(tmp_path, monkeypatch):
         text_pretrained.find(str(tmp_path / "bret"))
     with pytest.raises(FileNotFoundError, match="give its folder to --encoder"):
         text_pretrained.find("someone/bert")
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_only_a_download_shows_a_progress_bar(tmp_path, monkeypatch, capsys, is_cached):
+    folder = write_encoder(tmp_path / "bert")
+
+    def download(name, allow_patterns, tqdm_class):
+        list((tqdm_class or huggingface_hub.utils.tqdm)([1], desc="Fetching", disable=False))
+        return folder
+
+    found = str(folder / "model.safetensors") if is_cached else None
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: found)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    text_pretrained.find("someone/bert")
+    assert ("Fetching" in capsys.readouterr().err) != is_cached
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -39,7 +39,7 @@ def test_the_tutorial_runs(tmp_path, monkeypatch, capfd):
     text_pretrained._read_tokenizer(encoder).save(str(encoder / "tokenizer.json"))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: encoder)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: str(encoder / name))
-    monkeypatch.setattr(text, "STEPS", 200)
+    monkeypatch.setitem(text.job.__kwdefaults__, "steps", 200)
     for program in blocks("py"):
         Path(program.split()[1]).write_text(program.replace("(400)", "(150)"))
 
