@@ -21,7 +21,7 @@ _REQUIRED = ("data_dir",)
 def describe(recipe: str) -> str:
     """Returns a line of help for each of the recipe's flags."""
     return "".join(
-        f"\n{'':15}{f'--{name}' + '=' * (kind is not bool):17} {meaning}"
+        f"\n{'':17}{f'--{name}' + '=' * (kind is not bool):17} {meaning}"
         for name, (kind, meaning) in _FLAGS.get(recipe, {}).items()
     )
 

@@ -20,7 +20,7 @@ from distdispatch.recipes import BUILT_IN
 from distdispatch.text import suggestion
 
 RECIPES_HELP = "RECIPE is FILE.py:FUNCTION, MODULE:FUNCTION, or one of:\n" + "\n".join(
-    f"  {name:10} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
+    f"  {name:12} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
 )
 
 

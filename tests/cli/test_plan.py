@@ -47,6 +47,24 @@ def test_flags_give_the_picks_of_the_policy(cli, flag, policy):
     assert found["first_picks"] == dd.plan({"a": 1, "b": 2, "c": 0}, 60, policy=policy)
 
 
+@pytest.mark.parametrize(
+    "flags, policy",
+    [
+        ("--temperature=2 --cap=5", dd.policies.weighted(temperature=2, cap=5)),
+        ("--policy=annealed --stages=3", dd.policies.annealed(steps=60, stages=3)),
+        ("--policy=unimax --budget=9 --max_epochs=2", dd.policies.unimax(budget=9, max_epochs=2)),
+        ("--policy=cycle --shuffle", dd.policies.cycle(shuffle=True)),
+    ],
+)
+def test_plan_sets_each_policy(cli, flags, policy):
+    arguments = f"plan --weights=a=9,b=1 --steps=60 --first=60 --seed=3 --json {flags}"
+    found = cli(*arguments.split()).json
+    assert found["first_picks"] == dd.plan({"a": 9, "b": 1}, 60, policy=policy, seed=3)
+    assert set(found) == {"steps", "probabilities", "expected_picks", "first_picks"}
+    chances = [dd.probabilities({"a": 9, "b": 1}, policy=policy, step=s)["a"] for s in range(60)]
+    assert found["expected_picks"]["a"] == pytest.approx(sum(chances))
+
+
 def test_a_staged_mixture_needs_no_weights_and_shows_each_stage(cli):
     arguments = "plan", "--mixture=(c=1,go=9)=1 100:(c=1)=16,prose=1", "--temperature=2"
     found = cli(*arguments, "--json").json

@@ -1,8 +1,7 @@
-"""Help, mistakes, flagfiles and `plan`: what needs no TensorFlow."""
+"""Help, mistakes and the shipped flagfiles."""
 
 import pytest
 
-import distdispatch as dd
 from distdispatch.cli.main import COMMANDS
 from distdispatch.recipes import BUILT_IN
 from tests.processes import ROOT, python
@@ -51,24 +50,6 @@ def test_a_mistake_gets_one_line(cli, tmp_path, arguments, expected):
     (tmp_path / "job.py").touch()
     done = cli(*arguments.split(), status=2)
     assert expected in done.err and done.err.count("\n") == 1 and not done.out
-
-
-@pytest.mark.parametrize(
-    "flags, policy",
-    [
-        ("--temperature=2 --cap=5", dd.policies.weighted(temperature=2, cap=5)),
-        ("--policy=annealed --stages=3", dd.policies.annealed(steps=60, stages=3)),
-        ("--policy=unimax --budget=9 --max_epochs=2", dd.policies.unimax(budget=9, max_epochs=2)),
-        ("--policy=cycle --shuffle", dd.policies.cycle(shuffle=True)),
-    ],
-)
-def test_plan_sets_each_policy(cli, flags, policy):
-    arguments = f"plan --weights=a=9,b=1 --steps=60 --first=60 --seed=3 --json {flags}"
-    found = cli(*arguments.split()).json
-    assert found["first_picks"] == dd.plan({"a": 9, "b": 1}, 60, policy=policy, seed=3)
-    assert set(found) == {"steps", "probabilities", "expected_picks", "first_picks"}
-    chances = [dd.probabilities({"a": 9, "b": 1}, policy=policy, step=s)["a"] for s in range(60)]
-    assert found["expected_picks"]["a"] == pytest.approx(sum(chances))
 
 
 def test_names_stay_text_in_a_table(cli):
