@@ -25,9 +25,12 @@ def job() -> dd.Job:
 
     training, held_out = (_tasks(*split) for split in handwriting.load())
     data = {name: handwriting.shuffled(arrays) for name, arrays in training.items()}
-    eval_data = {name: [arrays] for name, arrays in held_out.items()}
-    half = {name: [(x[::2], y[::2])] for name, (x, y) in held_out.items()}
-    validation = dd.Validation(half, every=200, monitor="digit/loss")
+    # One half chooses the best weights, so only the other can score them fairly.
+    first_half, eval_data = (
+        {name: [(x[start::2], y[start::2])] for name, (x, y) in held_out.items()}
+        for start in (0, 1)
+    )
+    validation = dd.Validation(first_half, every=200, monitor="digit/loss")
     return dd.Job(
         registry, data, train=True, steps=2000, eval_data=eval_data, validation=validation
     )
