@@ -1,5 +1,5 @@
 # A template: it has not been run on a real cluster. Set the image, which needs distdispatch[gpu],
-# and make the claim "runs", which every pod must be able to mount.
+# and the pods' network, and make the claim "runs", which every pod must be able to mount.
 apiVersion: v1
 kind: Service
 metadata:
@@ -10,7 +10,8 @@ spec:
   selector:
     job-name: distdispatch
 ---
-# TensorFlow has no authentication, so only the job's own pods may reach it.
+# TensorFlow and NCCL have no authentication, so only the job's own pods may reach them, on any
+# port. This has no effect unless the cluster's network plugin enforces policies.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -18,6 +19,7 @@ metadata:
 spec:
   podSelector:
     matchLabels: {job-name: distdispatch}
+  policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
@@ -35,7 +37,7 @@ spec:
   template:
     spec:
       subdomain: distdispatch
-      # When one worker is lost the other exits too. Both start again, and the run resumes.
+      # Each pod's launcher restarts a lost worker. This restarts a launcher that has ended.
       restartPolicy: OnFailure
       # After SIGTERM the workers finish their step and save. The default, 30 s, is too short for a
       # large model on a network disk.
@@ -44,6 +46,10 @@ spec:
         - name: worker
           image: YOUR_IMAGE
           command: [distdispatch, run, digits, --run_dir=/runs/cluster]
+          # A pod that is replaced gets a new address, which its name may be slow to show. Allow
+          # the pods' network, such as 10.244.0.0/16, and the policy above narrows it to this job.
+          # Where policies are not enforced, leave this out: a replaced pod then joins later.
+          args: [--allow_from=YOUR_POD_NETWORK]
           env:
             - name: INDEX
               valueFrom:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from distdispatch.cli import redirects
+from distdispatch.cli import redirects, workers
 from distdispatch.cli.errors import UsageError
 from distdispatch.compat import versions
 from distdispatch.weights.formats import detect, paths
@@ -35,6 +35,7 @@ def define_determinism(values: flags.FlagValues) -> None:
 
 
 def parse_devices(text: str | None) -> int | list[str] | None:
+    """Returns the value of --devices as `mirrored_strategy` takes it."""
     if text is None:
         return None
     if text.strip().isdecimal() and int(text) > 0:
@@ -45,7 +46,7 @@ def parse_devices(text: str | None) -> int | list[str] | None:
 
 
 def load_tensorflow(verbose: bool) -> None:
-    """Imports TensorFlow and looks for GPUs, which both print whatever the log level is."""
+    """Imports TensorFlow and looks for GPUs. Both print at any log level, so that is hidden."""
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with contextlib.nullcontext() if verbose else redirects.stderr_held_back():
@@ -58,7 +59,7 @@ def load_tensorflow(verbose: bool) -> None:
 
 
 def make_strategy(values: flags.FlagValues) -> "tf.distribute.Strategy":
-    """Returns the strategy of a run: a cluster's where the environment describes one."""
+    """Returns the strategy that the flags of `run` ask for, on a cluster or on this machine."""
     import tensorflow as tf
 
     from distdispatch.devices.cluster.strategy import cluster_strategy
@@ -67,14 +68,16 @@ def make_strategy(values: flags.FlagValues) -> "tf.distribute.Strategy":
     if values.deterministic:
         tf.config.experimental.enable_op_determinism()
     devices = parse_devices(values.devices)
-    if values.slurm or os.environ.get("TF_CONFIG", "").strip():
+    if workers.in_cluster(values):
         if devices not in (None, 1) or values.split_gpus > 1:
             flag = "--split_gpus" if values.split_gpus > 1 else "--devices"
             raise UsageError(
                 f"{flag} does not apply on a cluster: a worker uses every GPU that "
                 "CUDA_VISIBLE_DEVICES shows it, or else its CPU."
             )
-        return cluster_strategy(timeout=values.cluster_timeout, slurm=values.slurm)
+        return cluster_strategy(
+            timeout=values.cluster_timeout, slurm=values.slurm, allow_from=values.allow_from
+        )
     try:
         return mirrored_strategy(devices, fallback=values.fallback, split_gpus=values.split_gpus)
     except ValueError as error:

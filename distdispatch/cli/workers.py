@@ -1,17 +1,17 @@
-"""--local_workers: the same command in several processes."""
+"""The flags of a cluster, and the choice between launching workers and being one."""
 
-import signal
-import sys
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from absl import flags
 
-from distdispatch.devices.cluster import processes as local_cluster
+from distdispatch.cli import restarts
+from distdispatch.cli.errors import UsageError
+from distdispatch.devices.cluster import admission, launcher_link
 
 # These depend on where a run happens, so a replay leaves them to the user.
-NOT_RECORDED = ("slurm",)
-_STOPS = (signal.SIGINT, signal.SIGTERM)
-_GRACE_SECONDS = 10.0
+NOT_RECORDED = ("slurm", "allow_from")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -21,10 +21,21 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("slurm", False, meaning, flag_values=values)
     meaning = "The seconds to wait for another worker."
     flags.DEFINE_float("cluster_timeout", 300.0, meaning, 1.0, flag_values=values)
+    meaning = (
+        "Networks that may connect to a worker besides the cluster's hosts: 10.0.0.0/8,... or all."
+    )
+    flags.DEFINE_multi_string("allow_from", [], meaning, flag_values=values)
+    meaning = "With --run_dir, how often lost workers start again without a later checkpoint."
+    flags.DEFINE_integer("max_restarts", 3, meaning, 0, flag_values=values)
+
+
+def in_cluster(values: flags.FlagValues) -> bool:
+    """Whether the flags or the environment describe a cluster."""
+    return bool(values.local_workers or values.slurm or os.environ.get("TF_CONFIG", "").strip())
 
 
 def launch_if_needed(values: flags.FlagValues, arguments: Sequence[str]) -> bool:
-    """Runs the command in worker processes, if the flags ask for any. Call it before TensorFlow.
+    """Runs the command in worker processes, if it is for a cluster. Call it before TensorFlow.
 
     Args:
         values: The parsed flags, with those of `define_flags`.
@@ -33,33 +44,19 @@ def launch_if_needed(values: flags.FlagValues, arguments: Sequence[str]) -> bool
     Returns:
         True if workers ran the command, and False if this process must run it.
     """
-    if local_cluster.worker_index() is not None:
-        local_cluster.exit_with_parent()
+    try:
+        admission.parse_networks(values.allow_from)
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
+    if values.local_workers and values.slurm:
+        raise UsageError("Give --local_workers or --slurm, not both: srun starts Slurm's workers.")
+    if launcher_link.is_attached() or not in_cluster(values):
         return False
-    if values.local_workers:
-        _launch(values.local_workers, arguments)
-    return bool(values.local_workers)
-
-
-def _launch(count: int, arguments: Sequence[str]) -> None:
-    """Runs the workers, passes signals on, and ends as the first of them to fail did."""
-    with local_cluster.started(
-        [sys.executable, "-m", "distdispatch", *arguments], count
-    ) as workers:
-
-        def pass_on(number: int, frame: object) -> None:
-            for worker in workers:
-                worker.send_signal(number)
-
-        before = {number: signal.signal(number, pass_on) for number in _STOPS}
-        try:
-            ended = local_cluster.wait(workers, grace=_GRACE_SECONDS)
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-    for index in ended:
-        status = workers[index].returncode
-        if status < 0 and -status not in _STOPS:
-            raise RuntimeError(f"Worker {index} was ended by {signal.Signals(-status).name}.")
-        if status:
-            raise SystemExit(status if status > 0 else 128 - status)
+    restarts.run_with_restarts(
+        arguments,
+        local_workers=values.local_workers,
+        directory=Path(values.run_dir).expanduser() if values.run_dir else None,
+        max_restarts=values.max_restarts,
+        timeout=values.cluster_timeout,
+    )
+    return True

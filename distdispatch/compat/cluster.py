@@ -1,6 +1,7 @@
 """TensorFlow's coordination service, and its collectives between hosts."""
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from tensorflow.python.eager import context
 
 # A strategy that the user makes, and a cluster's, number their groups from 1.
 _host_group_keys = itertools.count(1_000_000)
+_LONE_GROUP_KEYS = 900_000_000
 
 
 class Collectives(Protocol):
@@ -57,6 +59,35 @@ def slurm_tasks(node_list: str, tasks_per_node: str) -> list[tuple[str, int]]:
     hosts = slurm_cluster_resolver.expand_hostlist(node_list)
     counts = slurm_cluster_resolver.expand_tasks_per_node(tasks_per_node)
     return list(zip(hosts, counts, strict=True))
+
+
+def connect_without_proxy() -> None:
+    """Makes TensorFlow's gRPC channels ignore http_proxy and its kin. Downloads still use them."""
+    options = [os.environ.get("TF_GRPC_DEFAULT_OPTIONS"), "grpc.enable_http_proxy=0"]
+    os.environ["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, options))
+
+
+def abort_error() -> tf.errors.OpError | None:
+    """Returns the error that has aborted this worker's collectives, if one has.
+
+    TensorFlow has no getter for it, so this runs a collective whose group is this worker alone.
+    """
+    server = context.context()._collective_ops_server_def
+    group_key = _LONE_GROUP_KEYS + 2 * server.task_index + (server.job_name == "chief")
+    try:
+        with tf.device("CPU:0"):
+            tf.raw_ops.CollectiveReduceV2(
+                input=[0.0],
+                group_size=1,
+                group_key=group_key,
+                instance_key=1,
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+            )
+    except tf.errors.OpError as error:
+        return error
+    return None
 
 
 def time_out_collectives(message: str) -> None:

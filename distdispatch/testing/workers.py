@@ -12,6 +12,7 @@ from typing import Any
 
 from distdispatch import atomic
 from distdispatch.checks import whole_number
+from distdispatch.devices.cluster import launcher_link
 from distdispatch.devices.cluster import processes as local_cluster
 
 _GRACE_SECONDS = 3.0
@@ -22,9 +23,16 @@ def run_workers(
 ) -> list[Any]:
     """Returns what `fn` returns in each of `num_workers` new processes, the chief's first.
 
-    TF_CONFIG is set in each. `fn` either takes the strategy, or takes nothing and calls
-    `dd.cluster_strategy()` itself. A worker's exception is raised here, with its traceback as a
-    note. After `timeout` seconds the workers are ended.
+    A worker's exception is raised here, with its traceback as a note.
+
+    Args:
+        fn: Takes the strategy, or takes nothing and calls `dd.cluster_strategy()` itself.
+            TF_CONFIG is set for it.
+        num_workers: The size of the cluster.
+        timeout: The seconds after which the workers are ended.
+
+    Raises:
+        TimeoutError: A worker had not finished after `timeout`.
     """
     count = whole_number("num_workers", num_workers, least=1)
     with tempfile.TemporaryDirectory() as name:
@@ -40,7 +48,8 @@ def run_workers(
                 errors.append(RuntimeError(f"Worker {index} ended with status {status}."))
                 continue
             results[index], error = pickle.loads(path.read_bytes())
-            errors += [error] * (error is not None)
+            if error is not None:
+                errors.append(error)
     if errors:
         # The others' ConnectionErrors are only the consequence.
         raise min(errors, key=lambda error: isinstance(error, ConnectionError))
@@ -50,10 +59,10 @@ def run_workers(
 
 
 def serve(folder: str) -> None:
-    """A worker's main function."""
+    """Runs the task in `folder` as one worker, and writes its result or its exception there."""
     import cloudpickle
 
-    local_cluster.exit_with_parent()
+    launcher_link.attach()
     index = local_cluster.worker_index()
     sys.path[:], task, timeout = pickle.loads(Path(folder, "task").read_bytes())
     failed = False

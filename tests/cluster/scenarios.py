@@ -1,5 +1,11 @@
 """Programs that run unchanged on local devices and on each worker of a cluster."""
 
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -157,3 +163,25 @@ def job():
     """A recipe with dropout and a shuffle."""
     models = heads("adam", names="a", middle=lambda: [keras.layers.Dropout(0.2)])
     return dd.Job(models, dataset().shuffle(3, seed=1), train=True, steps=10**9)
+
+
+def faulty_job():
+    """`job`, in which one worker fails once, at step 130, as the variable FAULT says."""
+    victim, fault, marker = json.loads(os.environ["FAULT"])
+    worker = tf.distribute.get_strategy().cluster_resolver.task_id
+    models = heads("adam", names="a", middle=lambda: [keras.layers.Dropout(0.2)])
+
+    def fail(report):
+        if worker != victim or report.step != 130 or Path(marker).exists():
+            return
+        Path(marker).touch()
+        if fault == "raise":
+            raise KeyError("mine")
+        if fault == "nan":
+            models["a"].layers[-1].bias.assign([np.nan])
+        elif fault == "hang":
+            time.sleep(1000)
+        else:
+            os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[fault])
+
+    return dd.Job(models, dataset().shuffle(3, seed=1), train=True, callbacks=[fail])

@@ -3,7 +3,6 @@ import json
 import pytest
 
 import distdispatch as dd
-from distdispatch.devices.cluster import strategy as cluster
 from distdispatch.devices.cluster.config import parse_tf_config
 
 
@@ -35,24 +34,6 @@ def test_the_chief_comes_first():
     assert (list(found.jobs), found.address) == (["chief", "worker"], "127.0.0.1:1")
 
 
-def test_slurms_environment_gives_every_task_an_address(monkeypatch):
-    with pytest.raises(ValueError, match="srun"):
-        dd.cluster_strategy(slurm=True)
-    for name, value in {
-        "JOB_ID": "10007",
-        "PROCID": "2",
-        "STEP_NUM_TASKS": "3",
-        "STEP_NODELIST": "node[01-02]",
-        "STEP_TASKS_PER_NODE": "2,1",
-    }.items():
-        monkeypatch.setenv(f"SLURM_{name}", value)
-    found = cluster._from_slurm()
-    assert found.jobs == {"worker": ["node01:20007", "node01:20008", "node02:20007"]}
-    assert found.index == 2
-
-
-def test_slurms_ranks_keep_the_order_of_its_node_list(monkeypatch):
-    variables = {"JOB_ID": "1", "PROCID": "0", "STEP_TASKS_PER_NODE": "1(x3)"}
-    for name, value in {**variables, "STEP_NODELIST": "node[9-10],a"}.items():
-        monkeypatch.setenv(f"SLURM_{name}", value)
-    assert cluster._from_slurm().jobs == {"worker": ["node9:20001", "node10:20001", "a:20001"]}
+def test_hosts_are_listed_once_and_without_brackets():
+    found = parse_tf_config(config({"worker": ["[::1]:1", "[::1]:2", "localhost:3"]}))
+    assert found.hosts == ["::1", "localhost"]

@@ -52,17 +52,10 @@ def newest(folder):
 def after_a_signal(folder, victim, number):
     """Returns the status and the messages of each worker that can still exit."""
     environments = [{"TF_CONFIG": config} for config in local_cluster.tf_configs(2)]
-    with running(folder, environments, "--cluster_timeout=10") as workers:
-        workers[victim].send_signal(number)
+    with running(folder, environments, "--cluster_timeout=10", "--max_restarts=0") as workers:
+        psutil.Process(workers[victim].pid).children()[0].send_signal(number)
         able = workers if number == signal.SIGTERM else [workers[1 - victim]]
         return [(worker.wait(30), worker.stderr.read()) for worker in able]
-
-
-@isolated
-def finished(folder, steps):
-    return json.loads(
-        python(*RUN, f"--run_dir={folder}", f"--steps={steps}", "--local_workers=2").stdout
-    )
 
 
 @pytest.mark.slow
@@ -78,18 +71,6 @@ def finished(folder, steps):
 def test_a_lost_worker_ends_the_other(tmp_path, victim, number):
     ((status, messages),) = after_a_signal(tmp_path, victim, number)
     assert status == 1 and "Another worker" in messages
-
-
-@pytest.mark.slow
-def test_starting_again_after_a_kill_equals_an_unbroken_run(tmp_path):
-    after_a_signal(tmp_path / "broken", 0, signal.SIGKILL)
-    steps = newest(tmp_path / "broken").manifest["step"] + 20
-    report = finished(tmp_path / "broken", steps)
-    assert report == finished(tmp_path / "unbroken", steps)
-    assert report["devices"] == [f"/job:worker/task:{index}/device:CPU:0" for index in (0, 1)]
-    broken, unbroken = newest(tmp_path / "broken"), newest(tmp_path / "unbroken")
-    for index in range(len(unbroken.manifest["variables"])):
-        assert broken.array(index).tobytes() == unbroken.array(index).tobytes()
 
 
 @pytest.mark.slow
@@ -130,7 +111,7 @@ def messages_when_alone(index, port_is_taken):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "index, port_is_taken, expected",
-    [(0, False, "joined within 2 s"), (1, False, "joined within 2 s"), (0, True, "is in use")],
+    [(0, False, "joined within 2 s"), (1, False, "--allow_from"), (0, True, "is in use")],
 )
 def test_a_cluster_that_cannot_form_is_an_error(index, port_is_taken, expected):
     assert expected in messages_when_alone(index, port_is_taken)

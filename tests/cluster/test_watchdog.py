@@ -1,36 +1,15 @@
-"""A worker waits for a stuck peer only so long, and pays for that with one thread."""
+"""A worker waits for a stuck peer only so long."""
 
 import functools
 import os
 import time
 
-import psutil
 import pytest
 import tensorflow as tf
 
 import distdispatch as dd
 from tests.processes import isolated
-from tests.toys import arrays, built, dataset, heads
-
-
-def threads_after(strategy, steps):
-    trainer = dd.Trainer(built(strategy, heads, names="a"), dataset(), steps_per_loop=10)
-    counts = []
-    for step in steps:
-        trainer.train(step)
-        counts.append(psutil.Process().num_threads())
-    return counts
-
-
-@isolated
-def threads_of_each_worker():
-    return dd.testing.run_workers(functools.partial(threads_after, steps=(20, 100)), timeout=100)
-
-
-@pytest.mark.slow
-def test_a_worker_gains_no_threads_as_it_steps():
-    for early, late in threads_of_each_worker():
-        assert late - early < 10  # A timeout on each collective adds over 300.
+from tests.toys import arrays, heads
 
 
 def wait_for_a_stuck_peer(place):

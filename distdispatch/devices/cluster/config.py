@@ -11,6 +11,14 @@ _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "work
 
 @dataclasses.dataclass(frozen=True)
 class ClusterConfig:
+    """A cluster, and this worker's place in it.
+
+    Attributes:
+        jobs: The HOST:PORT addresses of each job, the chief's first.
+        job: This worker's job, "chief" or "worker".
+        index: Its place in that job.
+    """
+
     jobs: dict[str, list[str]]
     job: str
     index: int
@@ -23,8 +31,28 @@ class ClusterConfig:
     def others(self) -> list[str]:
         return [a for addresses in self.jobs.values() for a in addresses if a != self.address]
 
+    @property
+    def hosts(self) -> list[str]:
+        addresses = [self.address, *self.others]
+        return list(dict.fromkeys(host_and_port(address)[0] for address in addresses))
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """Splits HOST:PORT, where an IPv6 host stands in brackets."""
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
 
 def parse_tf_config(text: str) -> ClusterConfig:
+    """Returns the cluster that a value of TF_CONFIG describes.
+
+    Args:
+        text: The variable's JSON.
+
+    Raises:
+        ValueError: It is malformed. The message says how.
+    """
+
     def refuse(problem: str) -> ValueError:
         return ValueError(f"TF_CONFIG {problem}. It should look like {_EXAMPLE}.")
 

@@ -31,7 +31,10 @@ class Exchange:
     """Passes values between the workers' hosts. On one machine its calls cost nothing.
 
     Every worker must make the same calls in the same order, and first use its Exchanges in the
-    same order. Each has a group of its own, so that two of them may be in use at once.
+    same order. Each has a collective group of its own, so that two may be in use at once.
+
+    Args:
+        replicas: The replicas of the job's strategy.
     """
 
     def __init__(self, replicas: Replicas) -> None:
@@ -70,7 +73,12 @@ class Exchange:
         return [json.loads(line) for line in everyone.split(b"\n")[:-1]]
 
     def require_same(self, facts: Mapping[str, Json], remedy: str) -> None:
-        """Raises on every worker, and says what differs, unless all have the same `facts`."""
+        """Raises ValueError on every worker, and says what differs, unless all agree.
+
+        Args:
+            facts: The values to compare, by the names that the message uses.
+            remedy: A sentence that ends the message.
+        """
         chief, *others = self.share(facts)
         differences = [
             f"{key}: the chief has {_difference(chief.get(key), other.get(key))} and worker "
@@ -98,11 +106,15 @@ class Exchange:
         if not (self.replicas.in_cluster and isinstance(error, tf.errors.OpError)):
             return
         if isinstance(error, _PEER_ERRORS) or "Collective ops is aborted" in error.message:
-            late = isinstance(error, tf.errors.DeadlineExceededError)
-            cause = "did not answer in time" if late else "has stopped or cannot be reached"
+            if watchdog.PEER_FAILED in error.message:
+                cause = "has ended with an error or on request; its own output says which"
+            elif isinstance(error, tf.errors.DeadlineExceededError):
+                cause = "did not answer in time"
+            else:
+                cause = "has stopped or cannot be reached"
             raise ConnectionError(
-                f"Another worker {cause}. Start the job again on every worker; it resumes from "
-                "the last checkpoint."
+                f"Another worker {cause}. When all start again, a run with a directory resumes "
+                "from its last checkpoint."
             ) from error
 
     def _watched(self, collective: Callable[[tf.Tensor], tf.Tensor], sent: tf.Tensor) -> tf.Tensor:

@@ -1,20 +1,77 @@
-"""Worker processes on this machine, joined over 127.0.0.1."""
+"""Worker processes on this machine."""
 
 import contextlib
 import json
 import logging
 import os
+import signal
 import socket
 import subprocess
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from distdispatch.devices import nvidia
+from distdispatch.devices.cluster.launcher_link import DESCRIPTOR_VARIABLE, Event
 
+POLL_SECONDS = 0.05
 _logger = logging.getLogger("distdispatch")
-_MARK = "DISTDISPATCH_LOCAL_WORKER"
-_POLL_SECONDS = 0.02
+_INDEX_VARIABLE = "DISTDISPATCH_LOCAL_WORKER"
+
+
+class Worker(subprocess.Popen[bytes]):
+    """A worker process, as its launcher sees it.
+
+    Args:
+        command: A program that calls `launcher_link.attach`.
+        variables: What to add to its environment.
+        stdin: Its standard input, or None for the launcher's.
+
+    Attributes:
+        events: What it has told the launcher.
+        silent_seconds: The time since it last told anything, or 0 before it first does.
+        was_ended: Whether the launcher killed it.
+    """
+
+    def __init__(
+        self, command: Sequence[str], variables: Mapping[str, str], stdin: int | None = None
+    ) -> None:
+        self.events: set[Event] = set()
+        self.silent_seconds, self.was_ended = 0.0, False
+        self._link, theirs = socket.socketpair()
+        self._link.setblocking(False)
+        with theirs:
+            super().__init__(
+                command,
+                stdin=stdin,
+                env={**os.environ, **variables, DESCRIPTOR_VARIABLE: str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # So that it gets a terminal's Ctrl-C once, from us.
+            )
+
+    def refresh(self) -> None:
+        """Updates `returncode` and the attributes. Call it once every `POLL_SECONDS`."""
+        self.poll()
+        # Polls are counted, not the clock, so that a launcher that was suspended blames nobody.
+        self.silent_seconds += POLL_SECONDS if self.events else 0
+        with contextlib.suppress(BlockingIOError):
+            while told := self._link.recv(4096):
+                self.events.update(map(Event, told))
+                self.silent_seconds = 0.0
+
+    def end(self) -> None:
+        """Kills it if it still runs."""
+        if self.poll() is None:
+            self.was_ended = True
+            self.kill()
+            self.wait()
+
+    def clean_up(self) -> None:
+        """Ends it, and after a failure its children, which may hold its port or its lock."""
+        self.end()
+        if self.returncode:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._link.close()
 
 
 def tf_configs(count: int) -> list[str]:
@@ -29,64 +86,64 @@ def tf_configs(count: int) -> list[str]:
 
 
 @contextlib.contextmanager
-def started(command: Sequence[str], count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """Starts `command` once for each worker, and leaves none of them running."""
-    processes: list[subprocess.Popen[bytes]] = []
-    gpus = deal_gpus(nvidia.visible_gpus(), count)
-    try:
-        for index, config in enumerate(tf_configs(count)):
-            environment = {**os.environ, "TF_CONFIG": config, _MARK: str(index)}
-            environment |= {"no_grpc_proxy": "127.0.0.1", "CUDA_VISIBLE_DEVICES": gpus[index]}
-            # In a session of its own, a worker gets a terminal's Ctrl-C once, from its parent.
-            processes.append(
-                subprocess.Popen(
-                    command, stdin=subprocess.PIPE, env=environment, start_new_session=True
-                )
-            )
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.communicate()
+def started(command: Sequence[str], count: int | None) -> Iterator[list[Worker]]:
+    """Starts workers, and leaves none of them running.
+
+    Args:
+        command: What each runs.
+        count: The size of a new cluster on 127.0.0.1, or None for one worker of the cluster that
+            the environment describes.
+    """
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for variables in _local_variables(count) if count else [{}]:
+            workers.append(Worker(command, variables, subprocess.DEVNULL if count else None))
+            stack.callback(workers[-1].clean_up)
+        yield workers
 
 
-def wait(
-    processes: Sequence[subprocess.Popen[bytes]], *, grace: float, timeout: float = float("inf")
-) -> list[int]:
-    """Returns the workers that ended, in order. After a failure the others get `grace` seconds."""
+def wait(workers: Sequence[Worker], *, grace: float, timeout: float = float("inf")) -> list[int]:
+    """Returns the indices of the workers that ended, in the order in which they did.
+
+    Args:
+        workers: From `started`.
+        grace: The seconds to wait for the others once one has failed.
+        timeout: The seconds to wait in all.
+    """
     ended: list[int] = []
     deadline = time.monotonic() + timeout
-    while len(ended) < len(processes) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-        for index, process in enumerate(processes):
-            if index not in ended and process.poll() is not None:
+    while len(ended) < len(workers) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+        for index, worker in enumerate(workers):
+            worker.refresh()
+            if index not in ended and worker.returncode is not None:
                 ended.append(index)
-                if process.returncode:
+                if worker.returncode:
                     deadline = min(deadline, time.monotonic() + grace)
     return ended
 
 
 def worker_index() -> int | None:
-    """This process's place among local workers, or None if it is not one."""
-    return int(os.environ[_MARK]) if _MARK in os.environ else None
+    """Returns this process's place among local workers, or None if it is not one."""
+    return int(os.environ[_INDEX_VARIABLE]) if _INDEX_VARIABLE in os.environ else None
 
 
-def exit_with_parent() -> None:
-    """Ends this worker if its parent is killed, which closes the worker's standard input."""
-
-    def watch() -> None:
-        while os.read(0, 1):
-            pass
-        os._exit(1)
-
-    threading.Thread(target=watch, name="distdispatch-parent", daemon=True).start()
+def _local_variables(count: int) -> list[dict[str, str]]:
+    gpus = deal_gpus(nvidia.visible_gpus(), count)
+    return [
+        {"TF_CONFIG": config, _INDEX_VARIABLE: str(index), "CUDA_VISIBLE_DEVICES": gpus[index]}
+        for index, config in enumerate(tf_configs(count))
+    ]
 
 
 def deal_gpus(gpus: Sequence[str], workers: int) -> list[str]:
     """Returns each worker's CUDA_VISIBLE_DEVICES: equally many GPUs of its own, or none for all.
 
     NCCL cannot join two processes on one GPU, and a GPU cannot sum with a CPU.
+
+    Args:
+        gpus: The visible GPUs, as CUDA_VISIBLE_DEVICES names them.
+        workers: How many workers share them.
     """
     each, left_over = divmod(len(gpus), workers)
     if left_over and each:

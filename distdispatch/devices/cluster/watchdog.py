@@ -3,6 +3,7 @@
 TensorFlow's heartbeats find a worker that is dead or frozen, but not one that is alive and stuck.
 The `timeout_seconds` of its collectives would, but it starts a thread for each collective, which
 sleeps for the whole timeout. So collectives count their waits here, for one thread to read.
+That thread also tells the launcher that the worker is alive, or that the cluster is broken.
 """
 
 import atexit
@@ -15,7 +16,12 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from distdispatch.compat import cluster as cluster_compat
+from distdispatch.devices.cluster import launcher_link
+from distdispatch.devices.cluster.launcher_link import Event
 
+PEER_FAILED = "A worker has ended with an error or on request"
+# Peers may still be finishing the last collective that a failing worker took part in.
+_LINGER_SECONDS = 1.0
 _waits: set[object] = set()
 _counters: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -64,6 +70,8 @@ def start(timeout: float) -> None:
     Args:
         timeout: The seconds that a collective may wait.
     """
+    _cluster_fault()  # The first check needs the chief, which is known to answer now.
+    launcher_link.tell(Event.ALIVE)
     stop = threading.Event()
     thread = threading.Thread(
         target=_run, args=(timeout, stop), name="distdispatch-watchdog", daemon=True
@@ -74,6 +82,20 @@ def start(timeout: float) -> None:
     atexit.register(stop.set)
 
 
+def report_failure() -> Event:
+    """Tells the launcher why this worker fails, and returns that.
+
+    Unless a lost peer is the cause, it tells the other workers too, so that none is restarted.
+    """
+    launcher_link.tell(cause := _cluster_fault() or Event.FAILED)
+    if cause is Event.FAILED:
+        time.sleep(_LINGER_SECONDS)
+        if not _cluster_fault():
+            with contextlib.suppress(tf.errors.OpError):
+                cluster_compat.abort_every_worker(PEER_FAILED)
+    return cause
+
+
 def _run(timeout: float, stop: threading.Event) -> None:
     began: dict[object, float] = {}
     while not stop.wait(min(timeout / 10, 1)):
@@ -81,7 +103,20 @@ def _run(timeout: float, stop: threading.Event) -> None:
         began = {wait: began.get(wait, now) for wait in _present_waits()}
         if now - min(began.values(), default=now) >= timeout:
             cluster_compat.time_out_collectives(f"No answer for {timeout:g} s.")
+        fault = _cluster_fault()
+        launcher_link.tell(fault or Event.ALIVE)
+        if fault:
             return
+
+
+def _cluster_fault() -> Event | None:
+    """Returns why collectives can no longer run, which even a stuck worker must find out."""
+    error = cluster_compat.abort_error()
+    if error is None:
+        return None
+    # Workers that send tensors of different shapes get an InvalidArgumentError.
+    is_programs = PEER_FAILED in error.message or isinstance(error, tf.errors.InvalidArgumentError)
+    return Event.FAILED if is_programs else Event.LOST_PEER
 
 
 def _present_waits() -> list[object]:

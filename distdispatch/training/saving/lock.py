@@ -1,6 +1,7 @@
 """Keeps two runs out of one directory."""
 
 import contextlib
+import errno
 import json
 import os
 import socket
@@ -10,23 +11,28 @@ from pathlib import Path
 
 import filelock
 
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
 
 @contextlib.contextmanager
 def locked(directory: Path) -> Iterator[None]:
-    """Holds the directory. The system frees it when a process dies.
+    """Holds the directory. The lock of a process that has died is free again.
+
+    Args:
+        directory: A run's directory, which exists.
 
     Raises:
         BlockingIOError: Another run holds it.
     """
     # The holder has a file of its own, since every attempt to lock empties the lock's file.
-    lock, holder = filelock.FileLock(directory / ".lock", timeout=0), directory / ".holder"
+    holder = directory / ".holder"
     try:
-        lock.acquire()
-    except filelock.Timeout:
+        lock = _acquire(directory)
+    except filelock.Timeout as refusal:
         raise BlockingIOError(
             f"{directory} is in use by {_in_words(holder)}. Wait for it, or choose another "
             "directory. If that process is gone, a shared file system has kept its lock: delete "
-            f"{lock.lock_file} and run again."
+            f"{refusal.lock_file} and run again."
         ) from None
     try:
         facts = {"host": socket.gethostname(), "process": os.getpid(), "since": time.ctime()}
@@ -37,6 +43,19 @@ def locked(directory: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             holder.unlink()
         lock.release()
+
+
+def _acquire(directory: Path) -> filelock.BaseFileLock:
+    """Without `flock`, as on some NFS and Lustre mounts, a file's existence is the lock."""
+    lock: filelock.BaseFileLock = filelock.FileLock(directory / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        lock = filelock.SoftFileLock(directory / ".soft-lock", timeout=0)
+        lock.acquire()
+    return lock
 
 
 def _in_words(holder: Path) -> str:
