@@ -14,6 +14,7 @@ NAMES = (
     "bandit",
     "cluster",
     "checkpoints",
+    "kills",
     "records",
     "picks",
     "surgery",

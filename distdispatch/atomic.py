@@ -1,7 +1,9 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and errors that name them."""
 
+import contextlib
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -28,7 +30,18 @@ def write_bytes(path: Path, content: bytes) -> None:
     """Replaces the content of `path` in one step."""
     temporary = path.with_name(f".tmp-{uuid.uuid4().hex}")
     try:
-        temporary.write_bytes(content)
-        publish(temporary, path)
+        with naming(path):
+            temporary.write_bytes(content)
+            publish(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str], advice: str = "") -> Iterator[None]:
+    """Names `path` in the error of a write, since that of a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot write {os.fspath(path)}: {error.strerror or error}. {advice}"
+        raise OSError(error.errno, message.rstrip()) from error

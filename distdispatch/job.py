@@ -12,8 +12,8 @@ from distdispatch.training.hooks.validation import Validation
 if TYPE_CHECKING:
     from distdispatch.calling.dispatcher import Result
     from distdispatch.data.sources import Data
-    from distdispatch.training.hooks.roster import AnyCallback
-    from distdispatch.training.objective import Objective
+    from distdispatch.step.objective import Objective
+    from distdispatch.training.hooks.callbacks import AnyCallback
     from distdispatch.weights.source import Sources
 
 # The options that arrange a run. All others decide how a step is computed.

@@ -7,16 +7,18 @@ waits for it and passes the interrupt on.
 
 import contextlib
 import ctypes
-import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from concurrent.futures import wait
+from typing import TypeVar
+
+from distdispatch.daemon import DaemonThread, wait_for
 
 _Result = TypeVar("_Result")
-# The system may hand a signal to another thread, which does not wake a waiting main thread.
-_POLL_SECONDS = 0.1
 _SECONDS_TO_UNWIND = 1.0
+
+# Threads are kept between calls, because TensorFlow sets up each new one at a cost.
+_idle_threads: list[DaemonThread] = []
 
 
 class Relay:
@@ -29,18 +31,19 @@ class Relay:
 
     def call(self, job: Callable[[], _Result]) -> _Result:
         """Runs `job` on another thread. Only the main thread may call this."""
-        caller = _idle_callers.pop() if _idle_callers else _Caller()
-        outcome: Future[_Result] = Future()
+        thread = _idle_threads.pop() if _idle_threads else DaemonThread()
+        outcome = None
         try:
-            caller.jobs.put((job, outcome))
-            while not wait([outcome], _POLL_SECONDS).done:
-                pass
+            outcome = thread.submit(job)
+            wait_for(outcome)
         except BaseException:
             self._interrupt()
             # An entry that is blocked in a system call is left behind, and ends when that does.
-            wait([outcome], _SECONDS_TO_UNWIND)
+            if outcome is not None:
+                wait([outcome], _SECONDS_TO_UNWIND)
             raise
-        return outcome.result()
+        _idle_threads.append(thread)
+        return thread.result(outcome)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -63,28 +66,3 @@ class Relay:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)
                 )
-
-
-class _Caller:
-    """A thread that is kept between calls, because TensorFlow sets up each new one at a cost."""
-
-    def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="distdispatch-calls", daemon=True).start()
-
-    def _serve(self) -> None:
-        while True:
-            self._run(*self.jobs.get())
-
-    def _run(self, job: Callable[[], _Result], outcome: Future[_Result]) -> None:
-        try:
-            result = job()
-        except BaseException as error:
-            _idle_callers.append(self)
-            outcome.set_exception(error)
-        else:
-            _idle_callers.append(self)
-            outcome.set_result(result)
-
-
-_idle_callers: list[_Caller] = []

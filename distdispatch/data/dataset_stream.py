@@ -1,39 +1,38 @@
 """Batches from tf.data.
 
-A place is a count of batches, with the epoch at which each shuffle started: it holds no data. Only
-where reading up to that count would take ever longer is tf.data's own record saved beside it.
+A position is a count of batches, with the epoch at which each shuffle started: it holds no data.
+Only where reading up to that count would take ever longer is tf.data's own record saved beside it.
 """
 
+import dataclasses
+import itertools
 import logging
 import math
+from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
 import tensorflow as tf
 
 from distdispatch.compat import datasets as data_compat
-from distdispatch.data import epochs, old_positions
-from distdispatch.data.old_positions import Verdict
+from distdispatch.data import shuffle_epochs
 from distdispatch.data.pipeline import Pipeline
 from distdispatch.data.reader import UNSAVABLE, Reader, Record
-from distdispatch.data.stream import SKIPS, IsCancelled, SourceStream, State, Stream
+from distdispatch.data.stream import IsCancelled, SourceStream, Stream, StreamState
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
 
 _logger = logging.getLogger("distdispatch")
-_IS_RANDOM = (
-    "has a random or unordered stage that a resume will not repeat; seed its shuffles and use "
-    "tf.random.stateless_* in its maps"
-)
-_SHARES_SHUFFLES = (
-    "has a stage after its shuffle that cannot be copied, so it resumes exactly only if nothing "
-    "else reads it"
-)
-# So few batches are read again sooner than a record is worth its size.
+# Below this, replaying is cheaper than saving the iterator.
 FEWEST_BATCHES_RECORDED = 1000
 
 
 class DatasetStream(SourceStream):
-    """A `tf.data.Dataset`. Its iterator starts threads, so it is made at the first batch."""
+    """A `tf.data.Dataset`. Its iterator starts threads, so it is made at the first batch.
+
+    Attributes:
+        pipeline: What is read: the dataset, with a `repeat` if it has to start again.
+        first_epochs: The epoch at which each shuffle starts, if the stream is trained on.
+    """
 
     def __init__(
         self, label: str, repeats: bool, dataset: tf.data.Dataset, replicas: int, is_trained: bool
@@ -42,16 +41,19 @@ class DatasetStream(SourceStream):
         with batches.on_host():
             self._given = Pipeline(dataset)
             is_repeated = repeats and self._length != math.inf
-            self._pipeline = Pipeline(dataset.repeat()) if is_repeated else self._given
-            self._first_epochs = epochs.first_epochs(self._given) if is_trained else None
+            self.pipeline = Pipeline(dataset.repeat()) if is_repeated else self._given
+            self.first_epochs = shuffle_epochs.first_epochs(self._given) if is_trained else None
         super().__init__(label, repeats, may_block=self._given.runs_python)
+        self._remedy = _remedy_for(self._given) if is_trained else None
+        self._to_compare: list[int] = []  # Checksums of the batches before number `_skipped`.
         self._reads_files = self._given.reads_files
         self._reader: Reader | None = None
+        self._read_flat: Callable[[], Sequence[tf.Tensor]] = list
         self._skipped = 0
         self._has_read = False
         self._records: list[Record] = []
         self._can_record = True
-        self._needs_old_record = False
+        self._needs_record = False  # Whether no count can give the order of the batches.
         specs = tf.nest.flatten(dataset.element_spec)
         if all(isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None for spec in specs):
             batches.check_rows(specs, self._subject)
@@ -64,13 +66,22 @@ class DatasetStream(SourceStream):
             self._sizes_vary = not even and len(specs) > 1
 
     @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return self._given.fingerprint
+
+    @property
     def length(self) -> float | None:
         return self._length
 
     def open(self) -> tf.data.Iterator:
         """Returns the iterator, which it makes the first time."""
-        reader = self._reader or self._start(self._skipped)
-        return reader.iterator
+        if self._reader is not None:
+            return self._reader.iterator
+        checksums, self._to_compare = self._to_compare, []
+        iterator = self._start(self._skipped - len(checksums)).iterator
+        with batches.on_host():
+            self._compare(itertools.islice(iterator, len(checksums)), checksums)
+        return iterator
 
     def remaining(self) -> float | None:
         if self._length == 0:
@@ -114,61 +125,50 @@ class DatasetStream(SourceStream):
         if self.repeats:
             raise self._cannot_restart()
 
-    def shuffles(self) -> list[tf.data.Dataset]:
-        counters = self._given.epoch_counters()
-        return [] if self._given.can_replace(counters) else counters
+    def get_state(self) -> StreamState:
+        state = StreamState(
+            taken=self.taken,
+            source=self.fingerprint,
+            checksums=self._last_checksums(),
+            repeats=self.repeats,
+            first_epochs=self.first_epochs,
+        )
+        if (record := self._newest_record()) is not None:
+            state["record"] = dataclasses.asdict(record) | {"is_needed": self._needs_record}
+        return state
 
-    def caveat(self) -> str | None:
-        if self._given.is_random:
-            return _IS_RANDOM
-        if self._given.has_python_state:
-            return SKIPS
-        return _SHARES_SHUFFLES if self.shuffles() else None
-
-    def save(self) -> tuple[State, bytes | None]:
-        state = {
-            "taken": self.taken,
-            "repeats": self.repeats,
-            "source": self._given.fingerprint,
-            "first_epochs": self._first_epochs,
-        }
-        if (record := self._newest_record()) is None:
-            return state, None
-        state["record"] = {
-            "read": record.read,
-            "skipped": record.skipped,
-            "epochs": record.epochs,
-            "is_needed": self._needs_old_record,
-        }
-        return state, record.state
-
-    def restore(self, state: State, position: bytes | None) -> None:
-        taken, record = state["taken"], None
-        has_changed = state.get("source", self._given.fingerprint) != self._given.fingerprint
-        fits = position is not None and not has_changed and state["repeats"] == self.repeats
+    def set_state(self, state: StreamState) -> None:
+        taken, has_changed = state["taken"], state["source"] != self.fingerprint
         first_epochs = state.get("first_epochs")
         if first_epochs is not None and len(first_epochs) == len(self._given.shuffles):
-            self._first_epochs = first_epochs
-            epochs.start_at(self._given, first_epochs)
-        self._needs_old_record = False
-        if position is not None and fits and "record" in state:
-            saved = state["record"]
-            record = Record(position, saved["read"], saved["skipped"], saved["epochs"])
-            self._needs_old_record = saved["is_needed"]
-        elif position is not None and fits:
-            record, has_changed = self._take_up(old_positions.record_of(state, position))
-        if not (record and self._go_by_record(record, taken)):
-            self._go_by_count(taken)
-            has_changed |= self._needs_old_record
-            self._needs_old_record = False
+            self.first_epochs = first_epochs
+            shuffle_epochs.start_at(self._given, first_epochs)
+        if "record" in state and not has_changed and state["repeats"] == self.repeats:
+            fields = dict(state["record"])
+            self._needs_record = fields.pop("is_needed")
+            if self._go_by_record(Record(**fields), taken):
+                self._expect([], taken)
+                if self._needs_record and self._given.has_cache:
+                    _logger.warning(
+                        "%s goes on from the copy of its cache that the checkpoint holds, and will "
+                        "not see changes to its data. Only a new run directory drops that copy.",
+                        self.label,
+                    )
+                return
+            has_changed, self._needs_record = self._needs_record, False
+        checksums = []
         if has_changed:
             self._report_change()
-        elif self._needs_old_record and self._given.has_cache:
-            _logger.warning(
-                "%s goes on from the copy of its cache that an older distdispatch saved, and "
-                "will not see changes to its data. Only a new run directory drops that copy.",
-                self.label,
-            )
+        elif self._remedy:
+            checksums = state["checksums"]
+            self._expect(checksums, taken)
+        self._go_by_count(taken, checksums)
+
+    def close(self) -> None:
+        """Drops the iterator. The next read makes a new one."""
+        self._forget_waiting()
+        self._reader, self._has_read, self._records = None, False, []
+        self._read_flat = list  # It held the iterator, and with that any file cache.
 
     def _is_slow(self) -> bool:
         """The first read fills the shuffle buffers, and skips what was read before a resume."""
@@ -193,29 +193,27 @@ class DatasetStream(SourceStream):
 
     def _start(self, skipped: int) -> Reader:
         with batches.on_host():
-            # An old record brings a cache, which must not replace what the user's holds.
+            # Such a record may bring a cache, which must not replace what the user's holds.
             self._reader = Reader(
-                self._pipeline, self._first_epochs, skipped, has_own_caches=self._needs_old_record
+                self.pipeline, self.first_epochs, skipped, has_own_caches=self._needs_record
             )
         self._read_flat = data_compat.flat_reader(self._reader.iterator)
         return self._reader
 
-    def _close(self) -> None:
-        self._forget_waiting()
-        self._reader, self._has_read, self._records = None, False, []
-        self._read_flat = list  # It held the iterator, and with that any file cache.
-
-    def _go_by_count(self, taken: int) -> None:
-        if self._reader and self.may_block and self.taken <= taken and not self._given.shuffles:
+    def _go_by_count(self, taken: int, checksums: list[int]) -> None:
+        start = taken - len(checksums)
+        if self._reader and self.may_block and self.taken <= start and not self._given.shuffles:
             # A generator that was peeked at may be unable to start again.
-            while self.taken < taken and self.next() is not None:
+            while self.taken < start and self.next() is not None:
                 pass
+            self._compare((self.next() for _ in checksums), checksums)
         else:
-            self._close()
+            self.close()
             self.taken = self._skipped = taken
+            self._to_compare = checksums
 
     def _go_by_record(self, record: Record, taken: int) -> bool:
-        self._close()
+        self.close()
         try:
             with batches.on_host():
                 self._start(record.skipped).restore(record)
@@ -227,20 +225,11 @@ class DatasetStream(SourceStream):
         self._records = [record]
         return True
 
-    def _take_up(self, old: Record) -> tuple[Record | None, bool]:
-        """Returns the record if the run needs it, and whether the pipeline has changed."""
-        length = 0 if self._length in (None, math.inf) else int(self._length or 0)
-        self._close()
-        with batches.on_host():
-            verdict = old_positions.judge(old, self._pipeline, self._first_epochs or [], length)
-        self._needs_old_record = verdict is Verdict.RECORD
-        return old if self._needs_old_record else None, verdict is Verdict.CHANGED
-
     def _newest_record(self) -> Record | None:
-        """A record that was made after reading ahead serves from the next checkpoint on."""
+        """Returns the last record at or before `taken`. One that lies ahead is kept for later."""
         ahead = self._batches_ahead()
-        is_long = self.taken >= FEWEST_BATCHES_RECORDED and self._pipeline.needs_record
-        is_wanted = self._can_record and (is_long or self._needs_old_record)
+        is_long = self.taken >= FEWEST_BATCHES_RECORDED and self.pipeline.needs_record
+        is_wanted = self._can_record and (is_long or self._needs_record)
         has_started = self._has_read or self.taken > self._skipped
         if self._reader and is_wanted and has_started and ahead is not None:
             try:
@@ -251,6 +240,16 @@ class DatasetStream(SourceStream):
         passed = [record for record in self._records if record.read <= self.taken][-1:]
         self._records = passed + [r for r in self._records if r.read > self.taken][-1:]
         return passed[0] if passed else None
+
+
+def _remedy_for(pipeline: Pipeline) -> str | None:
+    if pipeline.is_random:
+        return "Seed its shuffles, and make its maps deterministic, with tf.random.stateless_*."
+    if pipeline.has_python_state:
+        return "A resume runs its Python code again from the start, so seed what is random in it."
+    if not pipeline.can_replace(pipeline.epoch_counters()):
+        return "A stage after its shuffle cannot be copied, so let nothing else read the dataset."
+    return None
 
 
 def states_shapes(stream: Stream) -> TypeGuard[DatasetStream]:

@@ -2,17 +2,19 @@
 
 import collections
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 
 import keras
 
-from distdispatch.data.stream import SKIPS, Source, SourceStream, State
+from distdispatch.data.stream import Source, SourceStream, StreamState
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch
 from distdispatch.feeding import feeder
 from distdispatch.feeding.stacking import Item
 
+_logger = logging.getLogger("distdispatch")
 _END = object()
 _EPOCHS_REMEMBERED = 1024
 
@@ -26,9 +28,14 @@ class PythonStream(SourceStream):
         self._indexed: keras.utils.PyDataset | None = (
             source if isinstance(source, keras.utils.PyDataset) else None
         )
-        self._fingerprint = feeder.outline(source) if self._indexed is None else "PyDataset"
-        if self._indexed is not None or feeder.is_seekable(source):
-            self._fingerprint += f", length {self.length}"
+        self.fingerprint = feeder.outline(source) if self._indexed is None else "PyDataset"
+        self._is_seekable = self._indexed is not None or feeder.is_seekable(source)
+        if self._is_seekable:
+            self.fingerprint += f", length {self.length}"
+        if self._indexed is not None:
+            self._remedy = "Seed any shuffling and augmentation in it."
+        elif not self._is_seekable and feeder.has_order(source):
+            self._remedy = "A resume reads it again from its start, so seed what is random in it."
         self._go_to(taken=0, epoch=0, offset=0)
 
     @property
@@ -37,43 +44,54 @@ class PythonStream(SourceStream):
             return math.inf if self._indexed.num_batches is None else int(self._indexed.num_batches)
         return feeder.length_of(self._source)
 
-    def caveat(self) -> str | None:
-        if not feeder.has_order(self._source):
-            return "is filled by threads in no fixed order, so a resume goes on with new batches"
-        if self._indexed is not None:
-            shuffles = type(self._indexed).on_epoch_end is not keras.utils.PyDataset.on_epoch_end
-            return "resumes exactly only if its on_epoch_end is seeded" if shuffles else None
-        return None if feeder.is_seekable(self._source) else SKIPS
-
-    def save(self) -> tuple[State, bytes | None]:
-        state = {"taken": self.taken, "source": self._fingerprint}
+    def get_state(self) -> StreamState:
+        state = StreamState(taken=self.taken, source=self.fingerprint, checksums=[])
         # The reading thread may be epochs ahead of the batches that were handed out.
         for epoch, start in reversed(self._epoch_starts.copy()):
-            if start <= self.taken:
-                return {**state, "epoch": epoch, "offset": self.taken - start}, None
-        return state, None
+            if start < max(self.taken, 1):
+                state["epoch"], state["offset"] = epoch, self.taken - start
+                break
+        # A resume that seeks can read again only the batches of the epoch that it seeks to.
+        most = state.get("offset", 0) if self._is_seekable else self.taken
+        state["checksums"] = self._last_checksums(most)
+        return state
 
-    def restore(self, state: State, position: bytes | None) -> None:
-        taken, place = state["taken"], (state.get("epoch"), state.get("offset"))
-        if state.get("source", self._fingerprint) != self._fingerprint or "parts" in state:
+    def set_state(self, state: StreamState) -> None:
+        taken, epoch, offset = state["taken"], state.get("epoch"), state.get("offset")
+        checksums = []
+        if state["source"] != self.fingerprint:
             self._report_change()
             length = self.length
             is_folded = self.repeats and length and length != math.inf
-            place = divmod(taken, int(length or 1)) if is_folded else (0, taken)
-        epoch, offset = place
-        is_seekable = self._indexed is not None or feeder.is_seekable(self._source)
-        if is_seekable and epoch is not None and offset is not None:
-            self._forget_waiting()
-            if self._indexed is not None:
-                for _ in range(epoch):
-                    self._indexed.on_epoch_begin()
-                    self._indexed.on_epoch_end()
-            self._go_to(taken, epoch, offset)
+            epoch, offset = divmod(taken, int(length or 1)) if is_folded else (0, taken)
+        elif self._remedy:
+            checksums = state["checksums"]
+            self._expect(checksums, taken)
+        if self._is_seekable and epoch is not None and offset is not None:
+            self._seek(taken - len(checksums), epoch, offset - len(checksums))
         elif feeder.has_order(self._source):
-            while self.taken < taken and self._waiting and self.next() is not None:
-                pass
-            while self.taken < taken and self._next_raw() is not None:
-                self.taken += 1
+            self._skip_to(taken - len(checksums))
+        elif taken:
+            _logger.warning(
+                "%s is filled by threads in no fixed order, so the run goes on with other batches "
+                "than an unbroken one.",
+                self.label,
+            )
+        self._compare((self.next() for _ in checksums), checksums)
+
+    def _seek(self, taken: int, epoch: int, offset: int) -> None:
+        self._forget_waiting()
+        if self._indexed is not None:
+            for _ in range(epoch):
+                self._indexed.on_epoch_begin()
+                self._indexed.on_epoch_end()
+        self._go_to(taken, epoch, offset)
+
+    def _skip_to(self, taken: int) -> None:
+        while self.taken < taken and self._waiting and self.next() is not None:
+            pass
+        while self.taken < taken and self._next_raw() is not None:
+            self.taken += 1
 
     def _go_to(self, taken: int, epoch: int, offset: int) -> None:
         self._batches: Iterator[Item] | None = None

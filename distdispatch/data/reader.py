@@ -9,7 +9,7 @@ import tensorflow as tf
 from distdispatch.compat import dataset_copies, shuffle_states
 from distdispatch.compat import datasets as data_compat
 from distdispatch.compat.datasets import inputs_of, kind_of
-from distdispatch.data import epochs
+from distdispatch.data import shuffle_epochs
 from distdispatch.data.file_caches import FileCache
 from distdispatch.data.pipeline import Pipeline, Stage
 
@@ -18,7 +18,7 @@ UNSAVABLE = (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError)
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """tf.data's own account of an iterator, with the contents of its buffers and caches.
+    """An iterator as tf.data serialises it, with the contents of its buffers and caches.
 
     Attributes:
         read: The batches that the iterator had given.
@@ -58,10 +58,10 @@ class Reader:
         dataset = dataset_copies.with_spec_of(pipeline.dataset, self._from(pipeline.last, skipped))
         self._counters = []
         if first_epochs is None:
-            epochs.rewind_cached(pipeline)
+            shuffle_epochs.rewind_cached(pipeline)
         else:
             for shuffle, first in zip(pipeline.shuffles, first_epochs, strict=True):
-                self._counters.append(epochs.EpochCounter(self._copies[shuffle]))
+                self._counters.append(shuffle_epochs.EpochCounter(self._copies[shuffle]))
                 self._counters[-1].set(first + self._passed_epochs.get(shuffle, 0))
         options = tf.data.Options()
         options.experimental_warm_start = False  # A record may yet be restored.

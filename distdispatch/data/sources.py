@@ -11,7 +11,7 @@ import tensorflow as tf
 from distdispatch.compat import datasets as data_compat
 from distdispatch.data.dataset_stream import DatasetStream
 from distdispatch.data.python_stream import PythonStream
-from distdispatch.data.stream import ShardedStream, Source, Stream
+from distdispatch.data.stream import ShardedStream, Source, SourceStream, Stream
 from distdispatch.devices import batches
 from distdispatch.devices.replicas import Replicas
 from distdispatch.feeding import feeder
@@ -31,9 +31,18 @@ def open_streams(
     required: Iterable[str] = (),
     must_end: bool = False,
 ) -> dict[str, Stream]:
-    """Returns `{entry: stream}`. Entries that share a source share one stream."""
+    """Returns `{entry: stream}`. Entries that share a source share one stream.
 
-    def stream_of(source: Source, label: str, shards: int) -> Stream:
+    Args:
+        data: `{entry: source}`, or one source for all.
+        names: The entries.
+        replicas: The devices that the batches are for.
+        repeats: Whether a source starts again when it ends.
+        required: The entries that must have a source.
+        must_end: Whether this is for one pass, as in an evaluation.
+    """
+
+    def stream_of(source: Source, label: str, shards: int) -> SourceStream:
         _check(source, label, must_end)
         if isinstance(source, tf.data.Dataset):
             return DatasetStream(label, repeats, source, shards, is_trained=not must_end)

@@ -1,4 +1,4 @@
-"""A place in a source of batches: it can be advanced, saved and restored."""
+"""A position in a source of batches, which can be advanced, saved and restored."""
 
 import abc
 import collections
@@ -6,25 +6,39 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from concurrent.futures import Future, wait
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import keras
 import tensorflow as tf
 
-from distdispatch.data.reading import Read, ReadingThread
+from distdispatch.daemon import DaemonThread
+from distdispatch.data.checksums import batch_checksum
 from distdispatch.devices import batches
 from distdispatch.devices.batches import Batch, LocalBatches, Specs
 from distdispatch.engines.tracing import specs_of
 
 _logger = logging.getLogger("distdispatch")
-SKIPS = "is read again from its start on resume, which is exact only if it repeats its batches"
 _POLL_SECONDS = 0.05
 # A source that is only slow finishes its step, and a second Ctrl-C still finds `train` running.
 _GRACE_SECONDS = 1.0
+_BATCHES_COMPARED = 8
 
 Source: TypeAlias = tf.data.Dataset | keras.utils.PyDataset | Iterable[Batch]
-State: TypeAlias = dict[str, Any]  # JSON
 IsCancelled: TypeAlias = Callable[[], bool]
+
+
+class StreamState(TypedDict):
+    """A position in a source. docs/formats.md explains the fields."""
+
+    taken: int
+    source: str
+    checksums: list[int]
+    epoch: NotRequired[int]
+    offset: NotRequired[int]
+    repeats: NotRequired[bool]
+    first_epochs: NotRequired[list[int] | None]
+    record: NotRequired[dict[str, Any]]
 
 
 class Cancelled(Exception):
@@ -82,34 +96,36 @@ class Stream(abc.ABC):
         """Returns the specs of a batch without taking it, or None at the end."""
 
     @abc.abstractmethod
-    def caveat(self) -> str | None:
-        """Says why a resume may not be exact, if it may not."""
+    def get_state(self) -> StreamState:
+        """Returns the position after `taken` batches. Never waits for the source."""
 
     @abc.abstractmethod
-    def save(self) -> tuple[State, bytes | None]:
-        """Returns the place after `taken` batches. Never waits for the source."""
-
-    @abc.abstractmethod
-    def restore(self, state: State, position: bytes | None) -> None:
-        """Goes to a saved place."""
+    def set_state(self, state: StreamState) -> None:
+        """Goes to a saved position, and warns if the source does not repeat its batches."""
 
     def remaining(self) -> float | None:
         """How many batches are sure to come, or None if only reading can tell."""
         return None
 
-    def shuffles(self) -> list[tf.data.Dataset]:
-        """The tf.data shuffles whose epochs it shares with any other reader of its source."""
-        return []
-
 
 class SourceStream(Stream):
-    """Reads one source, and holds the batches that are read but not handed out."""
+    """Reads one source, and holds the batches that are read but not handed out.
+
+    Attributes:
+        fingerprint: Changes with the source's kind, settings and length; not with its values.
+    """
+
+    fingerprint: str
+    # How to make the source repeat its batches in another process, unless it is sure to.
+    _remedy: str | None = None
 
     def __init__(self, label: str, repeats: bool, may_block: bool) -> None:
         super().__init__(label, repeats, may_block)
         self._subject = f"A batch of {label[0].lower()}{label[1:]}"
-        self._waiting: collections.deque[Batch | Read[Batch]] = collections.deque()
-        self._thread: ReadingThread | None = None
+        self._waiting: collections.deque[Batch | Future[Batch]] = collections.deque()
+        self._thread: DaemonThread | None = None
+        # (batch's number, checksum). There are spare ones, since batches may be put back.
+        self._checksums: collections.deque[tuple[int, int]] = collections.deque(maxlen=256)
 
     @abc.abstractmethod
     def _read(self) -> Batch:
@@ -144,40 +160,75 @@ class SourceStream(Stream):
         return self.may_block
 
     def _start_read(self) -> None:
-        self._thread = self._thread or ReadingThread()
-        self._waiting.append(self._thread.start(self._read))
+        self._thread = self._thread or DaemonThread()
+        self._waiting.append(self._thread.submit(self._read))
 
     def _take(self, cancelled: IsCancelled | None) -> Batch:
         if cancelled is not None and not self._waiting and self._is_slow():
             self._start_read()
         batch = self._first_waiting(cancelled) if self._waiting else self._read()
         if batch is not None:
+            if self._remedy:
+                self._checksums.append((self.taken, batch_checksum(batch)))
             self.taken += 1
         return batch
 
     def _first_waiting(self, cancelled: IsCancelled | None) -> Batch:
         first = self._waiting[0]
-        if not isinstance(first, Read):
+        if not isinstance(first, Future):
             return self._waiting.popleft()
         deadline = math.inf
-        while not first.done.wait(_POLL_SECONDS):
+        while not (first.done() or wait([first], _POLL_SECONDS).done):
             if cancelled is not None and cancelled():
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if time.monotonic() >= deadline:
                 raise Cancelled(f"{self.label} has not given its next batch yet.")
         self._waiting.popleft()
-        return first.result()
+        assert self._thread is not None
+        return self._thread.result(first)
 
     def _batches_ahead(self) -> int | None:
         """How far the source is past `taken`, or None while a read has not given a batch."""
-        reads = [read for read in self._waiting if isinstance(read, Read)]
-        return len(self._waiting) if all(read.has_value for read in reads) else None
+        for read in self._reads():
+            if not read.done() or read.exception() or read.result() is None:
+                return None
+        return len(self._waiting)
 
     def _forget_waiting(self) -> None:
-        for read in self._waiting:
-            if isinstance(read, Read):
-                read.done.wait()  # The reading thread must let go of the source first.
+        wait(self._reads())  # The reading thread must let go of the source first.
         self._waiting.clear()
+
+    def _reads(self) -> list[Future[Batch]]:
+        return [read for read in self._waiting if isinstance(read, Future)]
+
+    def _last_checksums(self, most: int = _BATCHES_COMPARED) -> list[int]:
+        """Returns those of the last batches taken, or none if a graph has read them."""
+        known = dict(self._checksums)
+        start, least = self.taken, self.taken - min(most, _BATCHES_COMPARED)
+        while start > least and start - 1 in known:
+            start -= 1
+        return [known[number] for number in range(start, self.taken)]
+
+    def _expect(self, checksums: list[int], taken: int) -> None:
+        """Notes the saved checksums of the batches before number `taken`."""
+        self._checksums.clear()
+        self._checksums.extend(enumerate(checksums, taken - len(checksums)))
+        if self._remedy and taken and not checksums:
+            _logger.warning(
+                "%s may give other batches than before the checkpoint, which has none to compare "
+                "with. %s",
+                self.label,
+                self._remedy,
+            )
+
+    def _compare(self, replayed: Iterable[Batch], checksums: list[int]) -> None:
+        if list(map(batch_checksum, replayed)) != checksums:
+            _logger.warning(
+                "%s gives other batches than before the checkpoint, so the run goes on with other "
+                "batches than an unbroken one. %s",
+                self.label,
+                self._remedy,
+            )
 
     def _report_change(self) -> None:
         _logger.warning("%s has changed, so it is skipped forward by count.", self.label)
@@ -195,31 +246,31 @@ class SourceStream(Stream):
 class ShardedStream(Stream):
     """This worker's own shard of the data. A batch of it holds one batch for each local replica."""
 
-    def __init__(self, inner: Stream, local_replicas: int) -> None:
+    def __init__(self, inner: SourceStream, local_replicas: int) -> None:
         super().__init__(inner.label, inner.repeats, inner.may_block)
-        self._inner = inner
+        self.inner = inner
         self._local_replicas = local_replicas
         self._filler: Batch = None
 
     @property
     def length(self) -> float | None:
-        length = self._inner.length
+        length = self.inner.length
         if length is None or length == math.inf:
             return length
         return math.ceil(length / self._local_replicas)
 
     @property
     def has_waiting(self) -> bool:
-        return self._inner.has_waiting
+        return self.inner.has_waiting
 
     def request(self, count: int = 1) -> None:
-        self._inner.request(count * self._local_replicas)
+        self.inner.request(count * self._local_replicas)
 
     def next(self, cancelled: IsCancelled | None = None) -> LocalBatches | None:
         parts: list[Batch] = []
         try:
             while len(parts) < self._local_replicas:
-                if (part := self._inner.next(cancelled)) is None:
+                if (part := self.inner.next(cancelled)) is None:
                     break
                 parts.append(part)
         except BaseException:
@@ -236,31 +287,25 @@ class ShardedStream(Stream):
     def put_back(self, batch: Batch) -> None:
         self.taken -= 1
         # The last batch of a shard may have been filled up with empty parts.
-        real = self._inner.taken - self.taken * self._local_replicas
+        real = self.inner.taken - self.taken * self._local_replicas
         self._put_back_parts(list(batch[:real]))
 
     def nothing(self) -> LocalBatches:
-        """Empty batches, with which a worker that has finished keeps the others company."""
+        """Returns empty batches, so that a worker whose shard has ended can join collectives."""
         with batches.on_host():
             return LocalBatches([batches.without_rows(self._filler)] * self._local_replicas)
 
     def peek_signature(self, cancelled: IsCancelled | None = None) -> LocalBatches | None:
-        signature = self._inner.peek_signature(cancelled)
+        signature = self.inner.peek_signature(cancelled)
         return None if signature is None else LocalBatches([signature] * self._local_replicas)
 
-    def caveat(self) -> str | None:
-        return self._inner.caveat()
+    def get_state(self) -> StreamState:
+        return self.inner.get_state()
 
-    def shuffles(self) -> list[tf.data.Dataset]:
-        return self._inner.shuffles()
-
-    def save(self) -> tuple[State, bytes | None]:
-        return self._inner.save()
-
-    def restore(self, state: State, position: bytes | None) -> None:
-        self._inner.restore(state, position)
-        self.taken = math.ceil(self._inner.taken / self._local_replicas)
+    def set_state(self, state: StreamState) -> None:
+        self.inner.set_state(state)
+        self.taken = math.ceil(self.inner.taken / self._local_replicas)
 
     def _put_back_parts(self, parts: list[Batch]) -> None:
         for part in reversed(parts):
-            self._inner.put_back(part)
+            self.inner.put_back(part)

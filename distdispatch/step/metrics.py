@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from distdispatch.compat import graphs
@@ -55,14 +56,25 @@ class MetricStore:
         with keras_compat.stored_in(zip(self._originals, self.variables, strict=True)):
             yield
 
-    def take(self) -> dict[str, Value]:
-        """Returns the results and starts afresh. On a cluster, every worker must call it."""
+    def take(self) -> tuple[dict[str, Value], list[np.ndarray]]:
+        """Returns the results and the state, and resets. On a cluster, every worker calls it."""
         if not self.variables:
-            return {}
+            return {}, []
         with on_host():
             results = {name: value.numpy().tolist() for name, value in self._reader().items()}
+        state = [np.array(self._replicas.component(v, 0).numpy()) for v in self.variables]
         self.forget()
-        return results
+        return results, state
+
+    def results_of(self, state: Sequence[np.ndarray]) -> dict[str, Value]:
+        """Returns the results that a state stands for. The store must be empty."""
+        with self._replicas.on(0):
+            for variable, value in zip(self.variables, state, strict=True):
+                self._replicas.component(variable, 0).assign(value)
+        with on_host():
+            results = self._local_reader()
+        self.forget()
+        return {name: value.numpy().tolist() for name, value in results.items()}
 
     def forget(self) -> None:
         if self.variables:
@@ -78,6 +90,16 @@ class MetricStore:
 
         resets = Replicated.of(self._replicas, reset, [])
         return Trace(lambda: resets.on_all([()] * len(self._replicas.ids))[0], ())
+
+    @functools.cached_property
+    def _local_reader(self) -> Trace:
+        results = Replicated.of(self._replicas, self._results, [])
+
+        def read() -> dict[str, tf.Tensor]:
+            with self._replicas.on(0):
+                return dict(results.on(0))
+
+        return Trace(read, ())
 
     @functools.cached_property
     def _reader(self) -> Trace:

@@ -72,7 +72,7 @@ class Step:
     def summarise(self, outcomes: Sequence[np.ndarray]) -> outcome.Summary:
         """Returns the metrics of the steps that gave `outcomes`, and starts afresh."""
         assert self._metrics is not None
-        return outcome.summarise(self.scalars, outcomes, self._metrics.take())
+        return outcome.summarise(self.scalars, outcomes, self._metrics)
 
     def forget_metrics(self) -> None:
         """Clears what an interrupted loop has left."""

@@ -1,3 +1,1 @@
-"""Pick one entry per step and train it: objective, step, streams, checkpoints, reports."""
-
-WHEN_EXHAUSTED = ("repeat", "drop", "stop")
+"""The Trainer: its outer loop, hooks, checkpoints and reports."""

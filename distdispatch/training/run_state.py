@@ -1,17 +1,24 @@
 """How far a run has come."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias, TypedDict
 
 import numpy as np
 
 from distdispatch.policies.picker import Picker
 from distdispatch.step import outcome
 from distdispatch.training.loops.span import Span
-from distdispatch.training.reporting.report import Metrics, Report
+from distdispatch.training.reporting.report import Metrics
 
 Summarise: TypeAlias = Callable[[Sequence[np.ndarray]], outcome.Summary]
+
+
+class Totals(TypedDict):
+    step: int
+    counts: list[int]
+    planned_counts: list[float]
+    metrics: Metrics
 
 
 class RunState:
@@ -20,7 +27,7 @@ class RunState:
     def __init__(self, picker: Picker) -> None:
         self.step = 0
         self.metrics: Metrics = {}
-        self.rows: dict[str, float] = {}
+        self.summaries: dict[str, outcome.Summary] = {}
         self.gradient_norms: dict[str, float] = {}
         self.cosines: dict[str, dict[str, float]] = {}
         self._picker = picker
@@ -56,23 +63,20 @@ class RunState:
         names = self._picker.names
         found = {names[pick]: summariser(names[pick])(outcomes[pick]) for pick in sorted(outcomes)}
         self.metrics = {name: summary.metrics for name, summary in found.items()}
-        self.rows = {name: summary.rows for name, summary in found.items()}
+        self.summaries = found
         norms = {name: summary.gradient_norm for name, summary in found.items()}
         self.gradient_norms = {name: norm for name, norm in norms.items() if norm is not None}
         self.cosines = _mean_cosines(names, (gram for span in spans for gram in span.grams))
 
-    def report(self) -> Report:
-        return Report(self.step, self.counts, {n: dict(m) for n, m in self.metrics.items()})
+    def get_state(self) -> Totals:
+        return Totals(
+            step=self.step,
+            counts=self._counts.tolist(),
+            planned_counts=self._planned.tolist(),
+            metrics=self.metrics,
+        )
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "step": self.step,
-            "counts": self._counts.tolist(),
-            "planned_counts": self._planned.tolist(),
-            "metrics": self.metrics,
-        }
-
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Totals) -> None:
         self.step, self.metrics = state["step"], state["metrics"]
         self._counts = np.array(state["counts"], np.int64)
         self._planned = np.array(state["planned_counts"])

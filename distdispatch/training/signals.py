@@ -1,16 +1,14 @@
 """Lets Ctrl-C and SIGTERM end a run between two steps."""
 
 import contextlib
-import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from types import FrameType
 from typing import Any, TypeVar
 
-# The system may hand a signal to another thread, which does not wake a waiting main thread.
-_POLL_SECONDS = 0.1
+from distdispatch.daemon import DaemonThread, wait_for
 
 T = TypeVar("T")
 
@@ -44,12 +42,6 @@ def exit_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def wait_for(outcome: Future[T]) -> None:
-    """Waits in a way that lets signal handlers run."""
-    while not wait([outcome], _POLL_SECONDS).done:
-        pass
-
-
 class StepThread:
     """Runs jobs on another thread, for one caller at a time.
 
@@ -60,7 +52,7 @@ class StepThread:
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._holder: threading.Thread | None = None
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread: DaemonThread | None = None
         self._last: Future[Any] | None = None
 
     @property
@@ -80,28 +72,19 @@ class StepThread:
                 "Wait for that call of train to return, or end it with request_stop()."
             )
         self._holder = threading.current_thread()
-        self._jobs = queue.SimpleQueue()
         try:
             self.finish()
-            name = "distdispatch-steps"
-            threading.Thread(target=_serve, args=(self._jobs,), name=name, daemon=True).start()
+            self._thread = DaemonThread()
             yield
         finally:
-            self._jobs.put(None)
-            self._holder = None
+            if self._thread is not None:
+                self._thread.close()
+            self._thread = self._holder = None
             self._turn.release()
 
     def run(self, job: Callable[[], T]) -> T:
-        outcome: Future[T] = Future()
-
-        def settle() -> None:
-            try:
-                outcome.set_result(job())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        self._jobs.put(settle)
-        self._last = outcome
+        assert self._thread is not None, "Jobs run inside `held`."
+        self._last = outcome = self._thread.submit(job)
         self.finish()
         return outcome.result()
 
@@ -110,8 +93,3 @@ class StepThread:
         if self._last is not None:
             wait_for(self._last)
             self._last = None
-
-
-def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    for job in iter(jobs.get, None):
-        job()

@@ -9,31 +9,31 @@ class Stopping:
     """Takes requests to stop, from any thread or signal handler.
 
     Args:
-        tell_steps: Gets whether the running span should end after its present step.
+        set_stopping: Gets whether the running span should end after its present step.
 
     Attributes:
         signal: The number of the signal that asked for the stop, or 0.
     """
 
-    def __init__(self, tell_steps: Callable[[bool], None], exchange: Exchange) -> None:
-        self._tell_steps, self._exchange = tell_steps, exchange
+    def __init__(self, set_stopping: Callable[[bool], None], exchange: Exchange) -> None:
+        self._set_stopping, self._exchange = set_stopping, exchange
         self.signal, self._is_requested = 0, False
 
     def clear(self) -> None:
         self.signal, self._is_requested = 0, False
-        self._tell_steps(False)
+        self._set_stopping(False)
 
     def request(self) -> None:
         self._is_requested = True
-        self._tell_steps(True)
+        self._set_stopping(True)
 
     def on_signal(self, number: int) -> None:
         self.signal = number
         self.request()
 
-    def is_agreed(self, hooks_want_it: bool) -> bool:
+    def should_stop(self, hooks_want_it: bool) -> bool:
         """Returns whether any worker wants to stop. One worker's signal becomes everyone's."""
         shared = self._exchange.share([self._is_requested or hooks_want_it, self.signal])
-        wishes, numbers = zip(*shared, strict=True)
+        requests, numbers = zip(*shared, strict=True)
         self.signal = max(*numbers, self.signal)
-        return any(wishes)
+        return any(requests)

@@ -1,17 +1,15 @@
 """Picks one entry per step and trains it across all devices."""
 
-import contextlib
-import logging
 import os
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import keras
 import tensorflow as tf
 
 from distdispatch.checks import whole_number
 from distdispatch.data.sources import Data, open_streams
-from distdispatch.data.stream import Cancelled, Stream
+from distdispatch.data.stream import IsCancelled, Stream
 from distdispatch.devices import scopes
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
@@ -21,24 +19,28 @@ from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
 from distdispatch.step.objective import Objective
 from distdispatch.step.tasks import as_task
-from distdispatch.training import signals
 from distdispatch.training.epochs import Lengths
-from distdispatch.training.hooks.base import Hook
-from distdispatch.training.hooks.callbacks import StatefulHook
-from distdispatch.training.hooks.lineup import Lineup
-from distdispatch.training.hooks.roster import AnyCallback
+from distdispatch.training.hooks.adapters import CallbackAdapters
+from distdispatch.training.hooks.callbacks import AnyCallback
+from distdispatch.training.hooks.hook_list import HookList
+from distdispatch.training.hooks.keras_callbacks import Fit
 from distdispatch.training.hooks.validation import Validation
+from distdispatch.training.hooks.validator import Validator
+from distdispatch.training.outer_loop import OuterLoop
 from distdispatch.training.reporting.report import Best, Metrics, Report
 from distdispatch.training.run_state import RunState
-from distdispatch.training.saving.checkpoints import Checkpoints
+from distdispatch.training.saving.best import BestWeights
+from distdispatch.training.saving.checkpoints import Checkpoints, Stateful
 from distdispatch.training.saving.directory import RunDirectory
-from distdispatch.training.saving.hook_states import HookStates
 from distdispatch.training.saving.init_from import initialize
+from distdispatch.training.saving.phases import Phases
+from distdispatch.training.saving.positions import Positions
+from distdispatch.training.signals import StepThread
 from distdispatch.training.stepper import Stepper
 from distdispatch.training.stopping import Stopping
 from distdispatch.weights.source import Sources
 
-_logger = logging.getLogger("distdispatch")
+T = TypeVar("T")
 
 
 class Trainer:
@@ -97,59 +99,61 @@ class Trainer:
         validation: Validation | None = None,
         init_from: Sources | None = None,
     ) -> None:
-        options = Options.from_values(locals())
+        self._options = options = Options.from_values(locals())
         if not isinstance(validation, Validation | None):
             raise TypeError("validation must be a dd.Validation(data, every=...).")
         registry = as_registry(registry)
-        picker = Picker(registry, policy, seed, has_losses=True, picks_per_step=picks_per_step)
-        self._picker, self._state, self._hook_states = picker, RunState(picker), HookStates()
-        self._tasks = [as_task(name, target) for name, target in registry.items()]
-        variables = [variable for task in self._tasks for variable in task.variables]
-        # A model that is not built yet shows its scope only through its optimizer.
-        variables = variables or [v for t in self._tasks for o in t.optimizers for v in o.variables]
-        self._replicas = Replicas(scopes.choose_strategy(strategy, variables))
-        self._exchange = Exchange(self._replicas)
-        settings = options.shared_by_workers() | {
-            "validation": validation and [validation.every, validation.mode, validation.patience],
-            "init_from": init_from is not None,
-        }
-        self._exchange.require_same(
-            picker.description() | settings, "Start them all with the same settings."
+        self._picker = picker = Picker(
+            registry, policy, options.seed, has_losses=True, picks_per_step=options.picks_per_step
         )
+        self._tasks = tasks = [as_task(name, target) for name, target in registry.items()]
+        self._exchange = exchange = Exchange(self._replicas_for(strategy))
+        self._require_same_on_workers(validation, has_init_from=init_from is not None)
+
         streams = open_streams(
             data,
             picker.names,
-            self._replicas,
-            repeats=when_exhausted == "repeat",
+            exchange.replicas,
+            repeats=options.when_exhausted == "repeat",
             required=[picker.names[index] for index in picker.active],
         )
-        self._lengths = Lengths(streams, self._exchange)
+        self._lengths = Lengths(streams, exchange)
         if validation is not None:
             self._held_out(validation.data)  # A wrong name or an endless source fails now.
-        self._stepper = Stepper(self._tasks, streams, picker, self._state, self._exchange, options)
-        self._thread = signals.StepThread()
-        self._stopping = Stopping(self._stepper.set_stopping, self._exchange)
-        self._span_stop = 0
-        self._checkpoints: Checkpoints | None = None
-        if directory is not None:
-            self._checkpoints = Checkpoints(
-                RunDirectory(directory, options.keep, is_chief=self._replicas.place[0] == 0),
-                *(self._tasks, self._stepper.seeds, streams, picker, self._state),
-                *(self._hook_states, self._exchange, options.update_rule()),
-            )
-        if not (self._checkpoints and self._checkpoints.restore()) and init_from is not None:
-            initialize(self._tasks, init_from)
-        self._hooks = Lineup(
-            *(self._tasks, self._stepper, self._state, self._hook_states, self._exchange),
+
+        self._state = RunState(picker)
+        self._stepper = Stepper(tasks, streams, picker, self._state, exchange, options)
+        self._thread = StepThread()
+        self._stopping = Stopping(self._stepper.set_stopping, exchange)
+
+        self._directory = self._open_directory()
+        self._validator = self._make_validator(validation) if validation else None
+        self._callbacks = self._make_callback_adapters(validation)
+        self._hooks = HookList(
+            tasks,
+            self._stepper,
+            self._state,
+            exchange,
             lengths=self._lengths,
             steps_per_loop=options.steps_per_loop,
+            validator=self._validator,
+            directory=self._directory.path if self._directory else None,
+        )
+        self._checkpoints = self._make_checkpoints(registry, streams)
+        self._loop = OuterLoop(
+            self._stepper,
+            self._state,
+            self._hooks,
             checkpoints=self._checkpoints,
             checkpoint_every=options.checkpoint_every,
-            validation=validation,
-            validate=self._validate,
-            request_stop=self.request_stop,
+            thread=self._thread,
+            stopping=self._stopping,
+            exchange=exchange,
         )
-        self._schedule = self._hooks.schedule
+
+        is_resumed = self._checkpoints is not None and self._checkpoints.restore()
+        if init_from is not None and not is_resumed:
+            initialize(tasks, init_from)
 
     @property
     def step(self) -> int:
@@ -196,34 +200,19 @@ class Trainer:
         if epochs is not None:
             until_step = self._lengths.steps_for(epochs, self._picker.picks_per_step)
         until_step = whole_number("until_step", until_step)
-        with self._thread.held(), contextlib.ExitStack() as stack:
-            users = self._hooks.roster.hooks_for(callbacks, self)
-            cadences = sorted({hook.every for hook in users if hook.every})
-            self._exchange.require_same(
-                {"until_step": until_step, "the callbacks' cadences": cadences},
-                "Ask all for the same steps.",
-            )
-            self._stopping.clear()
-            if self._checkpoints:
-                stack.enter_context(self._checkpoints.in_use())
-            stack.enter_context(signals.catching_signals(self._stopping.on_signal))
-            stack.enter_context(self._hooks.around(users, progress, until_step))
-            self._run(until_step, users)
-        if self._stopping.signal:
-            if self._checkpoints:
-                _logger.info("Saved step %d. Run it again to go on from there.", self.step)
-            raise signals.exit_for(self._stopping.signal)
-        if self._schedule.broken_pipe:
-            raise self._schedule.broken_pipe
-        return self._hooks.report(self._schedule.loop["means"])
+        with self._thread.held():
+            return self._loop.run(until_step, self._callbacks.hooks_for(callbacks), progress)
 
     def evaluate(self, data: Data) -> Metrics:
-        """Returns `{name: {metric: value}}` over one pass of `data`. It may omit entries.
+        """Returns `{name: {metric: value}}` over one pass of `data`.
+
+        Args:
+            data: `{name: source}`, which may omit entries, or one source for all.
 
         Raises:
             ValueError: `data` names no entry, is empty or never ends.
         """
-        self._take_up_new_weights()
+        self._restore_new_weights()
         return self._stepper.evaluate(self._held_out(data))
 
     def restore_best(self) -> Best:
@@ -234,100 +223,86 @@ class Trainer:
         Raises:
             RuntimeError: The Trainer does not validate, or has no best yet.
         """
-        if self._hooks.validating is None:
+        if self._validator is None:
             raise RuntimeError("restore_best needs a Trainer with validation=dd.Validation(...).")
-        self._take_up_new_weights()
-        return self._hooks.validating.restore_best()
+        self._restore_new_weights()
+        if self._checkpoints:
+            self._checkpoints.keep_assigned_weights()
+        return self._validator.restore_best()
 
     def request_stop(self) -> None:
         """Makes `train` save and return after the current step. Any thread may call it."""
         self._stopping.request()
 
-    def _run(self, until_step: int, users: list[Hook]) -> None:
-        """Runs one call of `train`, which may be one that a restarted program has behind it."""
-        stateful = [hook for hook in users if isinstance(hook, StatefulHook)]
-        until_step = self._hooks.end_of_call(until_step, stateful)
-        self._take_up_changes()
-        has_finished = False
-        with contextlib.ExitStack() as stack:
-            for hook in stateful if until_step >= self.step else ():
-                hook.begin(until_step)
-                stack.callback(lambda hook=hook: hook.end(has_finished))  # type: ignore[misc]
-            try:
-                self._close_span(0.0)  # A second Ctrl-C leaves one open.
-                if until_step > self.step or (until_step == self.step and self._hook_states.owed):
-                    with contextlib.suppress(Cancelled):  # The checkpoint owes that validation.
-                        self._advance(until_step, has_callbacks=bool(users))
-                    self._stepper.refresh()
-                if self._checkpoints and self._stepper.is_sound:
-                    self._checkpoints.note_step(min(until_step, self.step))
-                    self._checkpoints.save()
-            except BaseException as error:
-                self._exchange.blame_peers(error)
-                self._rescue(error)
-                raise
-            has_finished = not (self._stopping.signal or self._schedule.broken_pipe)
+    def _replicas_for(self, strategy: tf.distribute.Strategy | None) -> Replicas:
+        variables = [variable for task in self._tasks for variable in task.variables]
+        # A model that is not built yet shows its scope only through its optimizer.
+        variables = variables or [v for t in self._tasks for o in t.optimizers for v in o.variables]
+        return Replicas(scopes.choose_strategy(strategy, variables))
 
-    def _advance(self, until_step: int, has_callbacks: bool) -> None:
-        """Runs a span of steps, then the hooks that are due, and so on."""
-        schedule, goes_on = self._schedule, True
-        if self._checkpoints:
-            self._take_up_changes()
-            self._checkpoints.go_on(has_callbacks)
-        if self._hooks.history:
-            self._hooks.history.rewind(self.step)
-        schedule.call_due()
-        while not self._agree_to_stop() and goes_on and self.step < until_step:
-            schedule.before_span()
-            if self._stepper.refresh() and self._checkpoints:
-                self._checkpoints.take_up_changes()
-            self._span_stop, began = schedule.next_stop(until_step), time.perf_counter()
-            goes_on = self._thread.run(lambda: self._stepper.train_to(self._span_stop))
-            self._close_span(time.perf_counter() - began)
-            schedule.call_due()
-        schedule.end_loop()
-        schedule.call_due()
-        self._agree_to_stop()
+    def _require_same_on_workers(self, validation: Validation | None, has_init_from: bool) -> None:
+        settings = {
+            **self._picker.description(),
+            **self._options.shared_by_workers(),
+            "validation": validation and [validation.every, validation.mode, validation.patience],
+            "init_from": has_init_from,
+        }
+        self._exchange.require_same(settings, "Start them all with the same settings.")
 
-    def _close_span(self, seconds: float) -> None:
-        if self._schedule.is_behind:
-            self._stepper.close_loop()
-            self._schedule.add_span(seconds)
-            if self._checkpoints:
-                self._checkpoints.note_step(self.step)
+    def _open_directory(self) -> RunDirectory | None:
+        options, is_chief = self._options, self._exchange.replicas.place[0] == 0
+        if options.directory is None:
+            return None
+        return RunDirectory(options.directory, options.keep, options.update_rule(), is_chief)
 
-    def _agree_to_stop(self) -> bool:
-        return self._stopping.is_agreed(self._hooks.wants_to_stop)
+    def _make_validator(self, validation: Validation) -> Validator:
+        def run_pass(work: Callable[[Mapping[str, Stream], IsCancelled], T]) -> T:
+            """Raises `Cancelled` after Ctrl-C or SIGTERM, which must not wait for a long pass."""
+            streams = self._held_out(validation.data)
+            return self._thread.run(lambda: work(streams, lambda: self._stopping.signal != 0))
 
-    def _rescue(self, error: BaseException) -> None:
-        """Saves the sound steps before an error. A second Ctrl-C asks not to wait for that."""
-        is_impatient = isinstance(error, KeyboardInterrupt) and self._stopping.signal
-        if is_impatient or not (self._checkpoints and self._stepper.is_sound and self.step):
-            return
-        if not self._replicas.in_cluster:
-            self._close_span(0.0)
-        elif self._schedule.is_behind and self.step == self._span_stop:
-            return  # The workers compare their batches at a span's end, and these differed.
-        self._checkpoints.rescue()
+        weights = BestWeights(self._tasks, self._directory, self._exchange)
+        return Validator(validation, run_pass, self._stepper, weights, self._exchange)
 
-    def _take_up_changes(self) -> None:
-        self._stepper.refresh()
-        if self._checkpoints:
-            self._checkpoints.take_up_changes()
+    def _make_callback_adapters(self, validation: Validation | None) -> CallbackAdapters:
+        fit = Fit(
+            tasks=self._tasks,
+            run_state=self._state,
+            steps_per_epoch=validation.every if validation else self._options.steps_per_loop,
+            request_stop=self.request_stop,
+            directory=self._directory.path if self._directory else None,
+            has_validation=validation is not None,
+            is_chief=self._exchange.replicas.place[0] == 0,
+        )
+        return CallbackAdapters(self, self._options.steps_per_loop, fit)
 
-    def _take_up_new_weights(self) -> None:
+    def _make_checkpoints(
+        self, registry: Mapping[str, object], streams: Mapping[str, Stream]
+    ) -> Checkpoints | None:
+        if self._directory is None:
+            return None
+        schedule = self._hooks.schedule
+        others: dict[str, Stateful] = {"schedule": schedule, "callbacks": self._callbacks}
+        if self._validator is not None:
+            others["validation"] = self._validator
+        return Checkpoints(
+            self._directory,
+            run_state=self._state,
+            picker=self._picker,
+            phases=Phases(dict(registry), self._tasks, self._stepper.seeds),
+            positions=Positions(streams, self._exchange),
+            others=others,
+            pending=lambda: schedule.pending,
+            exchange=self._exchange,
+        )
+
+    def _restore_new_weights(self) -> None:
         """Leaves the optimizers alone, so that training is the same with or without this call."""
         if not self._thread.is_held_elsewhere:
             self._thread.finish()
             if self._checkpoints:
-                self._checkpoints.take_up_new_weights()
+                self._checkpoints.restore_new_weights()
 
     def _held_out(self, data: Data) -> Mapping[str, Stream]:
-        return open_streams(data, self._picker.names, self._replicas, repeats=False, must_end=True)
-
-    def _validate(self, validation: Validation) -> Metrics:
-        """Raises `Cancelled` after Ctrl-C or SIGTERM, which must not wait for a long pass."""
-        streams, stopping = self._held_out(validation.data), self._stopping
-        return self._thread.run(
-            lambda: self._stepper.evaluate(streams, lambda: stopping.signal != 0)
-        )
+        names, replicas = self._picker.names, self._exchange.replicas
+        return open_streams(data, names, replicas, repeats=False, must_end=True)

@@ -1,6 +1,7 @@
 """A saved place in a tf.data pipeline: exact, small, and safe from changes and other readers."""
 
 import base64
+import copy
 import gc
 import json
 import zlib
@@ -13,6 +14,7 @@ import tensorflow as tf
 from distdispatch.data import dataset_stream
 from distdispatch.data.dataset_stream import DatasetStream
 from distdispatch.data.python_stream import PythonStream
+from distdispatch.training.saving import migrations
 from tests.data.pipelines import (
     PIPELINES,
     PLAIN,
@@ -25,7 +27,7 @@ from tests.data.pipelines import (
 )
 
 # What version 0.1.0 gave, with its position after the first 7 batches.
-RELEASED = json.loads((Path(__file__).parents[2] / "samples" / "positions-v1.json").read_text())
+RELEASED = json.loads((Path(__file__).parents[1] / "samples" / "positions-v1.json").read_text())
 QUICK = ("shuffled", "cached", "endless", "endless buffer", "filtered", "chained")
 NAMES = [
     name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in PIPELINES
@@ -45,14 +47,14 @@ def early_records(monkeypatch):
 def opened(dataset, place=None, repeats=True):
     stream = DatasetStream("The source", repeats, dataset, 1, is_trained=True)
     if place is not None:
-        stream.restore(json.loads(json.dumps(place[0])), place[1])
+        stream.set_state(migrations.upgraded_position(copy.deepcopy(place), stream))
     return stream
 
 
 def place_after(count, dataset):
     stream = opened(dataset)
     take(stream, count)
-    return stream.save()
+    return stream.get_state()
 
 
 def one_pass(dataset):
@@ -62,7 +64,8 @@ def one_pass(dataset):
 
 def released_place(name):
     sample = RELEASED[name]
-    return sample["state"], zlib.decompress(base64.b64decode(sample["position"])) or None
+    position = zlib.decompress(base64.b64decode(sample["position"])) or None
+    return sample["state"] | {"source": "format 1", "checksums": [], "position": position}
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -77,11 +80,11 @@ def test_resuming_after_every_batch_keeps_the_released_order(name, early_records
     for taken in range(1, 9):
         stream = opened(PIPELINES[name](), place)
         take(stream, 1)
-        place = stream.save()
+        place = stream.get_state()
         assert take(stream, 10) == expected[taken : taken + 10]
     # A few numbers that are shuffled before a flat_map count as a list of files.
     recorded = ("endless buffer", "filtered", "sampled", "files", "windowed")
-    assert (place[1] is not None) == (name in recorded)
+    assert ("record" in place) == (name in recorded)
     assert not caplog.text
 
 
@@ -90,14 +93,15 @@ def test_a_released_position_goes_on_with_the_same_batches(name, caplog):
     make, expected = PIPELINES.get(name, PLAIN["shuffled"]), RELEASED[name]["batches"]
     stream = opened(make(), released_place(name))
     assert take(stream, 4) == expected[7:11]
-    place = stream.save()
+    place = stream.get_state()
     stream = opened(make(), place)
     assert take(stream, 9) == expected[11:20]
     if name == "evaluated":  # No count gives its order, so it keeps to records.
-        assert stream.save()[0]["record"]["read"] == 20
-    assert not caplog.text
+        assert stream.get_state()["record"]["read"] == 20
+    # A position of that version has no checksums of the batches before it.
+    assert ("none to compare with" in caplog.text) == ("python" in name) == bool(caplog.text)
     if name in QUICK[:3]:
-        assert place[1] is None
+        assert "record" not in place
 
 
 @pytest.mark.parametrize(
@@ -106,7 +110,7 @@ def test_a_released_position_goes_on_with_the_same_batches(name, caplog):
 def test_a_released_position_gives_way_to_changed_data(change, caplog):
     stream = opened(labelled(**change), released_place("labelled"))
     assert take(stream, 6) == list(map(as_lists, labelled(**change).repeat().skip(7).take(6)))
-    assert "has changed" in caplog.text and stream.save()[1] is None
+    assert "has changed" in caplog.text and "record" not in stream.get_state()
 
 
 @pytest.mark.parametrize(
@@ -114,8 +118,8 @@ def test_a_released_position_gives_way_to_changed_data(change, caplog):
 )
 @pytest.mark.parametrize("cache", [lambda d: d, Dataset.cache])
 def test_a_place_does_not_grow_with_the_dataset(cache, ending, early_records):
-    state, position = place_after(3, ending(cache(numbers(3000)).shuffle(3000, seed=1)).batch(2))
-    assert position is None and len(json.dumps(state)) < 100
+    state = place_after(3, ending(cache(numbers(3000)).shuffle(3000, seed=1)).batch(2))
+    assert len(json.dumps(state)) < 120
 
 
 def test_corrected_labels_behind_a_cache_and_a_shuffle_are_used_at_once(early_records):
@@ -130,9 +134,9 @@ def test_a_resume_runs_no_map_for_the_batches_that_it_skips():
     def make():
         return numbers(6).map(inverse).repeat().batch(2)
 
-    state, _ = opened(make()).save()
+    state = opened(make()).get_state()
     # Element 0 fails, and batch 3e12 + 1 lies a trillion passes on, just after it.
-    stream = opened(make(), ({**state, "taken": 3 * 10**12 + 1}, None))
+    stream = opened(make(), {**state, "taken": 3 * 10**12 + 1})
     assert take(stream, 1) == [[pytest.approx([1 / 2, 1 / 3])]]
 
 
@@ -147,8 +151,8 @@ def test_passes_that_differ_in_other_ways_are_read_again(kind):
         return Dataset.zip(once, once).batch(2)
 
     expected = take(opened(make()), 9)
-    state, _ = opened(make()).save()
-    assert take(opened(make(), ({**state, "taken": 5}, None)), 4) == expected[5:]
+    state = opened(make()).get_state()
+    assert take(opened(make(), {**state, "taken": 5}), 4) == expected[5:]
 
 
 def test_a_stated_length_after_a_shuffle_is_read_and_resumed():
@@ -157,7 +161,7 @@ def test_a_stated_length_after_a_shuffle_is_read_and_resumed():
 
     expected, stream = list(map(as_lists, make().repeat().take(9))), opened(make())
     assert take(stream, 4) == expected[:4]
-    assert take(opened(make(), stream.save()), 5) == expected[4:]
+    assert take(opened(make(), stream.get_state()), 5) == expected[4:]
 
 
 def test_a_source_that_ends_does_so_after_a_resume_too():
@@ -168,9 +172,9 @@ def test_a_source_that_ends_does_so_after_a_resume_too():
 def test_a_resumed_run_saves_records_that_spare_the_next_resume_its_reading(early_records):
     stream = opened(PLAIN["filtered"](), place_after(1, PLAIN["filtered"]()))
     take(stream, 4)
-    place = stream.save()
+    place = stream.get_state()
     resumed = opened(PLAIN["filtered"](), place)
-    assert place[1] and resumed.save()[0] == place[0]
+    assert "record" in place and resumed.get_state() == place
 
 
 def test_a_record_made_after_reading_ahead_serves_the_next_checkpoint(early_records):
@@ -178,14 +182,15 @@ def test_a_record_made_after_reading_ahead_serves_the_next_checkpoint(early_reco
     for taken, recorded in [(3, None), (6, 4), (9, 7)]:
         take(stream, 3)
         stream.put_back(stream.next())
-        place = stream.save()
-        assert place[0].get("record", {}).get("read") == recorded
+        place = stream.get_state()
+        assert place.get("record", {}).get("read") == recorded
         assert take(opened(PLAIN["filtered"](), place), 8) == expected[taken : taken + 8]
 
 
 def test_a_record_that_tensorflow_cannot_read_is_done_without(early_records):
-    state, _ = place_after(5, PLAIN["filtered"]())
-    stream = opened(PLAIN["filtered"](), (state, b"of another version"))
+    state = place_after(5, PLAIN["filtered"]())
+    state["record"]["state"] = b"of another version"
+    stream = opened(PLAIN["filtered"](), state)
     assert take(stream, 5) == RELEASED["filtered"]["batches"][5:10]
 
 
@@ -211,14 +216,14 @@ def test_any_change_is_skipped_forward_and_can_be_undone(name, early_records, ca
     stream = opened(CHANGES[name](), place_after(3, endless()))
     assert take(stream, 4) == take(opened(CHANGES[name]()), 7)[3:]
     assert caplog.text.count("has changed, so it is skipped forward") == 1
-    assert take(opened(endless(), stream.save()), 4) == take(opened(endless()), 11)[7:]
+    assert take(opened(endless(), stream.get_state()), 4) == take(opened(endless()), 11)[7:]
 
 
 def test_a_source_of_another_kind_is_skipped_forward(caplog):
     listed = PythonStream("The source", True, list(np.arange(4).reshape(4, 1)))
-    listed.restore(*place_after(6, numbers(4).batch(1)))
+    listed.set_state(place_after(6, numbers(4).batch(1)))
     assert take(listed, 1) == [[[2]]]
-    assert take(opened(numbers(4).batch(1), listed.save()), 2) == [[[3]], [[0]]]
+    assert take(opened(numbers(4).batch(1), listed.get_state()), 2) == [[[3]], [[0]]]
     assert caplog.text.count("has changed") == 2
 
 
@@ -239,9 +244,8 @@ def test_streams_of_one_dataset_have_orders_of_their_own_and_resume_in_any_proce
     assert take(opened(shuffled_once), 1) == orders[1:2]  # As an iterator that is opened now.
     first, second = opened(dataset), opened(dataset)
     assert take(second, 2) == orders[1:3] and take(first, 3) == orders[:3]
-    assert not first.shuffles()
     for again in (dataset, shuffled().batch(11).prefetch(2)):
-        assert take(opened(again, second.save()), 2) == orders[3:5]
+        assert take(opened(again, second.get_state()), 2) == orders[3:5]
 
 
 def test_a_resumed_cache_is_filled_in_the_first_runs_order_by_whoever_reads_it():
@@ -249,7 +253,7 @@ def test_a_resumed_cache_is_filled_in_the_first_runs_order_by_whoever_reads_it()
     next(iter(peeked))
     stream = opened(peeked)
     expected = take(stream, 3)
-    resumed = opened(dataset := PLAIN["cached order"](), stream.save())
+    resumed = opened(dataset := PLAIN["cached order"](), stream.get_state())
     one_pass(dataset)
     assert take(resumed, 3) == expected
 
@@ -265,13 +269,13 @@ def test_a_split_that_a_cache_keeps_stays_apart():
         assert sorted(take(stream, 1)[0][0] + one_pass(held_out)[0][0]) == list(range(11))
 
 
-def test_a_shuffle_that_cannot_be_copied_still_resumes_and_is_reported():
+def test_a_shuffle_that_cannot_be_copied_still_resumes(caplog):
     def make():
         return shuffled().map(lambda n: n[None]).sparse_batch(4, [1]).map(tf.sparse.to_dense)
 
     stream = opened(make(), place_after(4, make()))
     assert take(stream, 4) == list(map(as_lists, make().repeat().skip(4).take(4)))
-    assert "cannot be copied" in stream.caveat() and stream.shuffles()
+    assert not caplog.text
 
 
 def test_shuffled_files_are_read_through_a_copy(tmp_path):
@@ -296,7 +300,7 @@ class TestFileCaches:
         first, second, found = opened(make()), opened(make()), []
         for _ in range(8):
             found += take(first, 1) + take(second, 1)
-            first.save()
+            first.get_state()
             assert len(one_pass(make())) == 6
         assert np.ravel(found).tolist() == [n % 6 for n in range(8) for _ in range(2)]
         assert one_pass(make(100))[0] == [[0]]  # It was filled.
@@ -304,7 +308,7 @@ class TestFileCaches:
     def test_what_a_killed_run_left_is_cleared(self, make, tmp_path, caplog):
         stream = opened(make())
         take(stream, 2)
-        place, left = stream.save(), {path: path.read_bytes() for path in tmp_path.iterdir()}
+        place, left = stream.get_state(), {path: path.read_bytes() for path in tmp_path.iterdir()}
         del stream
         gc.collect()
         for path, content in left.items():

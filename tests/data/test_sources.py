@@ -113,8 +113,8 @@ def test_batches_are_made_and_resumed_without_a_gpu():
                 else:
                     stream = DatasetStream("It", True, source, 2, is_trained=True)
                 if place:
-                    stream.restore(*place)
+                    stream.set_state(place)
                 found = [stream.next(lambda: False) for _ in range(1001)]
-                place = stream.save()
+                place = stream.get_state()
             assert all("CPU" in t.device for t in tf.nest.flatten(found, expand_composites=True))
     assert not (counts.writes.any() or counts.launches.any() or counts.allocations.any()), counts

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import math
@@ -14,6 +15,7 @@ import distdispatch as dd
 from distdispatch.data.dataset_stream import DatasetStream
 from distdispatch.data.python_stream import PythonStream
 from distdispatch.data.stream import Cancelled, ShardedStream
+from tests.data.pipelines import as_lists
 from tests.processes import python
 
 ROWS = np.arange(3).reshape(3, 1)
@@ -60,9 +62,9 @@ def test_a_saved_place_lies_before_every_batch_that_was_not_trained(kind, action
         elif held:
             stream.put_back(held.pop())
             assert stream.has_waiting
-    state, position = stream.save()
+    state = stream.get_state()
     resumed = stream_of(SOURCES[kind]())
-    resumed.restore(json.loads(json.dumps(state)), position)
+    resumed.set_state(json.loads(json.dumps(state)))
     for one in (stream, resumed):
         assert one.taken == len(held)
         assert [int(one.next()[0]) for _ in range(4)] == [(len(held) + i) % 3 for i in range(4)]
@@ -86,7 +88,7 @@ def test_a_blocked_read_can_be_given_up_and_loses_nothing(kind, monkeypatch):
         before = [stream.next()]
     with pytest.raises(Cancelled):
         stream.next(lambda: True)
-    assert stream.save()[0]["taken"] == stream.taken == len(before)
+    assert stream.get_state()["taken"] == stream.taken == len(before)
     gate.set()
     while (batch := stream.next()) is not None:
         before.append(batch)
@@ -117,7 +119,7 @@ def test_flat_batches_and_filled_shards_can_be_put_back():
     sharded = ShardedStream(stream_of(list(ROWS), repeats=False), 2)
     for batch in reversed([sharded.next(), sharded.next()]):
         sharded.put_back(batch)
-    assert sharded.save()[0]["taken"] == 0
+    assert sharded.get_state()["taken"] == 0
     parts = [part.numpy().tolist() for _ in range(2) for part in sharded.next()]
     assert parts == [[0], [1], [2], []] and sharded.next() is None
 
@@ -125,7 +127,7 @@ def test_flat_batches_and_filled_shards_can_be_put_back():
 def test_a_resumed_shard_counts_its_steps_and_takes_a_batch_back():
     sharded, resumed = (ShardedStream(stream_of(list(ROWS)), 2) for _ in range(2))
     sharded.next()
-    resumed.restore(*sharded.save())
+    resumed.set_state(sharded.get_state())
     resumed.put_back(resumed.next())
     assert resumed.taken == 1 and [int(part[0]) for part in resumed.next()] == [2, 0]
 
@@ -143,8 +145,49 @@ def test_a_py_dataset_is_told_of_the_epochs_before_a_resume():
     stream, resumed = stream_of(Shifting()), stream_of(Shifting())
     for _ in range(7):
         stream.next()
-    resumed.restore(*stream.save())
+    resumed.set_state(stream.get_state())
     assert [int(resumed.next()[0]) for _ in range(3)] == [21, 22, 30]
+
+
+def generator(seed):
+    rng = np.random.default_rng(seed)
+    return (rng.integers(10**9, size=1) for _ in range(99))
+
+
+class Drawn(Indexed):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def __getitem__(self, index):
+        return np.random.default_rng(self.seed and [self.seed, index]).integers(10**9, size=1)
+
+
+def generated(seed):
+    return tf.data.Dataset.from_generator(lambda: generator(seed), output_signature=SPEC)
+
+
+def shuffled_ragged(seed):
+    return tf.data.Dataset.range(99).shuffle(99, seed=seed).map(tf.range).ragged_batch(2)
+
+
+def noisy_ragged(seed):
+    return shuffled_ragged(1).map(lambda rows: rows + tf.random.uniform([], 0, 99, tf.int64, seed))
+
+
+@pytest.mark.parametrize("make", [generator, Drawn, generated, shuffled_ragged, noisy_ragged])
+@pytest.mark.parametrize("seed", [1, None])
+@pytest.mark.parametrize("taken", [3, 13])
+def test_a_resume_says_that_the_batches_differ_just_when_they_do(make, seed, taken, caplog):
+    tf.random.set_seed(None)
+    stream, resumed = stream_of(make(seed)), stream_of(make(seed))
+    for _ in range(taken):
+        stream.next()
+    stream.put_back(stream.next())
+    resumed.set_state(stream.get_state())
+    assert resumed.get_state()["taken"] == taken
+    assert (as_lists(resumed.next()) == as_lists(stream.next())) == (seed is not None)
+    assert ["gives other batches" in text for text in caplog.messages] == [True] * (seed is None)
 
 
 def test_a_feeder_that_has_changed_is_skipped_forward(caplog):
@@ -154,7 +197,7 @@ def test_a_feeder_that_has_changed_is_skipped_forward(caplog):
     stream, resumed = fed(4, 2), fed(9, 3)
     for _ in range(4):
         stream.next()
-    resumed.restore(*stream.save())
+    resumed.set_state(stream.get_state())
     assert resumed.next().numpy().tolist() == [3, 4, 5] and "has changed" in caplog.text
 
 
@@ -168,15 +211,20 @@ def test_lengths():
     assert ShardedStream(stream_of(list(ROWS)), 2).length == 2
 
 
-def test_the_reading_thread_ends_with_its_stream():
+@pytest.mark.parametrize("divisor", [1, 0])
+def test_the_reading_thread_ends_with_its_stream(divisor):
     before = set(threading.enumerate())
-    stream = stream_of(iter(ROWS))
-    stream.next(lambda: False)
-    [thread] = set(threading.enumerate()) - before
+    stream = stream_of(np.array([1 // n]) for n in [divisor])
+    with contextlib.suppress(ZeroDivisionError):
+        stream.next(lambda: False)
+    threads = set(threading.enumerate()) - before
     del stream
-    gc.collect()
-    thread.join(10)
-    assert not thread.is_alive()
+    for thread in [*threads] * 20:
+        gc.collect()
+        thread.join(0.2)
+        if not any(thread.is_alive() for thread in threads):
+            break
+    assert threads and not any(thread.is_alive() for thread in threads)
 
 
 BLOCKED = """
@@ -200,7 +248,7 @@ for source in [rows(), dd.Feeder(rows()), generated, generated.prefetch(1), pipe
     try:
         stream.next(lambda: time.monotonic() > deadline)
     except Cancelled:
-        print(stream.save()[0]["taken"], end="")
+        print(stream.get_state()["taken"], end="")
 sys.exit(3)
 """
 

@@ -5,7 +5,6 @@ import json
 import random
 import shutil
 import zipfile
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -28,7 +27,6 @@ from tests.toys import (
 )
 
 X, Y = arrays()
-SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
 
 
 def shuffled():
@@ -88,17 +86,15 @@ def from_generator():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "data, caveats", [(fed, 0), (Reshuffled, 1), (endless, 1), (from_generator, 1)]
-)
-def test_python_sources_resume_exactly_and_any_doubt_is_said_once(data, caveats, tmp_path, caplog):
+@pytest.mark.parametrize("data", [fed, Reshuffled, endless, from_generator])
+def test_python_sources_that_repeat_resume_exactly_and_in_silence(data, tmp_path, caplog):
     unbroken, expected = trainer_of(None, data=data)
     unbroken.train(30)
     trainer_of(tmp_path, data=data)[0].train(17)
-    assert caplog.text.count("The source of") == caveats
     resumed, models = trainer_of(tmp_path, data=data)
     resumed.train(30)
     assert_identical(state_of(models), state_of(expected))
+    assert "The source of" not in caplog.text
 
 
 def test_a_pipeline_that_has_changed_is_skipped_forward_by_count(tmp_path, caplog):
@@ -119,14 +115,18 @@ def test_randomness_that_cannot_be_saved_is_reported(tmp_path, caplog):
     def build():
         return heads(names="a", middle=lambda: [layers.Lambda(lambda x: x + tf.random.normal([]))])
 
-    trainer_of(tmp_path, build, lambda: dataset().map(lambda x, y: (x + tf.random.normal([]), y)))[
-        0
-    ].train(2)
-    assert (
-        caplog.text.count("random or unordered stage")
-        == caplog.text.count("draws from tf.random")
-        == 1
-    )
+    def noisy():
+        return dataset().map(
+            lambda x, y: (
+                x + tf.reshape(tf.py_function(random.SystemRandom().random, [], "float32"), []),
+                y,
+            )
+        )
+
+    trainer_of(tmp_path, build, noisy)[0].train(2)
+    assert caplog.text.count("draws from tf.random") == 1 and "The source" not in caplog.text
+    trainer_of(tmp_path, build, noisy)[0].train(3)
+    assert caplog.text.count("The source of 'a' gives other batches") == 1
 
 
 @pytest.mark.slow
@@ -234,68 +234,3 @@ def test_the_log_and_tensorboard_show_each_step_once_and_names_as_text(tmp_path)
     assert board.Scalars("[b]\\x1b/share/planned")[-1].value == 0.5 and board.Scalars(
         "steps_per_second"
     )
-
-
-def sample_trainer(directory, **options):
-    return trainer_of(
-        directory,
-        noisy_heads,
-        shuffled,
-        strategy_of(2),
-        policy=dd.policies.bandit(update_every=4),
-        **options,
-    )
-
-
-def test_a_run_of_format_1_goes_on_as_an_unbroken_one(tmp_path):
-    resumed, models = sample_trainer(shutil.copytree(SAMPLE, tmp_path / "run"))
-    unbroken, expected = sample_trainer(None)
-    assert resumed.step == 10 and resumed.train(20).counts == unbroken.train(20).counts
-    assert_close(state_of(models), state_of(expected), 1e-4)
-    assert dd.open_weights(SAMPLE)["trunk/kernel"].shape == (3, 4)
-
-
-def test_a_run_of_format_1_keeps_a_rate_that_a_callback_may_have_set(tmp_path):
-    def rate_after(name, callbacks):
-        trainer, _ = trainer_of(
-            shutil.copytree(SAMPLE, tmp_path / name),
-            lambda: heads(
-                lambda: keras.optimizers.Adam(0.5),
-                middle=lambda: [layers.Dropout(0.3), layers.BatchNormalization()],
-            ),
-            shuffled,
-        )
-        return trainer.train(11, callbacks=callbacks).learning_rates["a"]
-
-    assert rate_after("plain", []) == 0.5
-    assert rate_after("called", [lambda _: None]) == pytest.approx(1e-3)
-    assert json.loads((tmp_path / "plain/run.json").read_text())["format"] == 2
-
-
-def two_phase_sample(directory, until):
-    """The program that wrote the sample of format 2, with `until=10`."""
-    validation = dd.Validation(dataset(), every=4, monitor="a/loss")
-    trainer, models = sample_trainer(directory, validation=validation, keep=1)
-    trainer.train(4)
-    with strategy_of(2).scope():
-        optimizer = keras.optimizers.Adam(0.01)
-        for model in models.values():
-            model.compile(optimizer, "mse")
-    stopper = keras.callbacks.EarlyStopping("val_a/loss", patience=9, restore_best_weights=True)
-    return trainer.train(until, callbacks=[stopper]), trainer, models
-
-
-def test_a_run_of_format_2_goes_on_as_an_unbroken_one_and_has_its_best_weights(tmp_path):
-    sample = SAMPLE.with_name("run-v2")
-    report, resumed, _ = two_phase_sample(shutil.copytree(sample, tmp_path / "run"), 10)
-    assert resumed.step == 10 and resumed.restore_best()["step"] == 8
-    assert len(dd.open_weights(sample / "best")) == 10
-    report, resumed, models = two_phase_sample(tmp_path / "run", 16)
-    unbroken, _, expected = two_phase_sample(None, 16)
-    # The sample's steps were rounded by the build that wrote it, so the loss is its weights' own.
-    loss = resumed.evaluate(dataset())["a"]["loss"]
-    assert report.counts == unbroken.counts
-    assert report.best == pytest.approx({**unbroken.best, "value": loss})
-    if tf.__version__.startswith("2.22."):  # The version that wrote the sample.
-        assert report.best == pytest.approx(unbroken.best)
-    assert_close(state_of(models), state_of(expected), 1e-4)

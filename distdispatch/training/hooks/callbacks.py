@@ -3,15 +3,50 @@
 import abc
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NotRequired, Protocol, TypeAlias, TypedDict
 
 from distdispatch.checks import whole_number
 from distdispatch.training.hooks.base import Hook
-from distdispatch.training.reporting.report import Report
+from distdispatch.training.reporting.report import Best, Metrics, Report
 
 if TYPE_CHECKING:
-    from distdispatch.training.saving.hook_states import HookStates
-    from distdispatch.training.trainer import Trainer
+    import keras
+
+    from distdispatch.data.sources import Data
+
+AnyCallback: TypeAlias = "Callable[[Report], object] | keras.callbacks.Callback"
+
+
+class TrainerView(Protocol):
+    """What a callback can ask of the `Trainer` while it trains."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def counts(self) -> dict[str, int]: ...
+
+    @property
+    def planned_counts(self) -> dict[str, float]: ...
+
+    def evaluate(self, data: "Data") -> Metrics: ...
+
+    def restore_best(self) -> Best: ...
+
+    def request_stop(self) -> None: ...
+
+
+class SavedCallback(TypedDict):
+    """What a checkpoint keeps of the callbacks of one class and number.
+
+    Attributes:
+        generation: That of the callback whose `state` this is.
+        stops: For each generation that stopped early, the step and its settings then.
+    """
+
+    generation: int
+    state: NotRequired[Any]
+    stops: NotRequired[dict[str, tuple[int, list[object]]]]
 
 
 class Callback:
@@ -20,8 +55,11 @@ class Callback:
     It is called at multiples of `every` and never in between, so a stop and a resume change
     nothing. The report's metrics cover the steps since the last multiple.
 
+    Args:
+        every: The steps between two calls. None means the class's own `every`, or else the
+            Trainer's `steps_per_loop`.
+
     Attributes:
-        every: The steps between two calls. None means the Trainer's `steps_per_loop`.
         trainer: The Trainer, from the start of `train` on.
 
     >>> class Counter(dd.Callback):
@@ -34,7 +72,7 @@ class Callback:
     """
 
     every: int | None = None
-    trainer: "Trainer"
+    trainer: TrainerView
 
     def __init__(self, every: int | None = None) -> None:
         if every is not None:
@@ -61,19 +99,19 @@ class FunctionHook(Hook):
 
 
 class StatefulHook(Hook):
-    """A callback whose state is saved under its class and its place among those of that class.
+    """A callback whose state is saved under its class and its number among those of that class.
 
     Attributes:
-        generation: How many other objects had that place in earlier calls of `train`. A program's
+        generation: How many other objects had that number in earlier calls of `train`. A program's
             second phase may bring a new callback, which must not get the first one's state.
     """
 
     name: str
     every: int
 
-    def __init__(self, callback: object, name: str, generation: int, states: "HookStates") -> None:
+    def __init__(self, callback: object, name: str, generation: int, saved: SavedCallback) -> None:
         self.callback, self.name, self.generation = callback, name, generation
-        self._states = states
+        self._saved = saved
 
     @property
     def stopped_at(self) -> int | None:
@@ -87,29 +125,28 @@ class StatefulHook(Hook):
     def end(self, has_finished: bool) -> None:
         """Called at the end of `train`, after the checkpoint, and also after an error."""
 
-    def _claim(self) -> dict[str, Any]:
-        """Returns this callback's place in the checkpoint, with a "state" if it has one."""
-        kept = self._states.values.setdefault(self.name, {"generation": 0})
-        if self.generation > kept["generation"]:
-            kept.pop("state", None)
-            self._states.arrays.pop(self.name, None)
-        self.generation = kept["generation"] = max(self.generation, kept["generation"])
-        return kept
+    def _own_saved(self) -> SavedCallback:
+        """Returns what the checkpoint keeps, without the state of an earlier generation."""
+        saved = self._saved
+        if self.generation > saved["generation"]:
+            saved.pop("state", None)
+        self.generation = saved["generation"] = max(self.generation, saved["generation"])
+        return saved
 
 
 class CallbackHook(StatefulHook):
     callback: Callback
     _has_begun = False
 
-    def attach(self, trainer: "Trainer", steps_per_loop: int) -> None:
+    def attach(self, trainer: TrainerView, steps_per_loop: int) -> None:
         self.callback.trainer = trainer
         every = steps_per_loop if self.callback.every is None else self.callback.every
         self.every = whole_number(f"{type(self.callback).__name__}.every", every, least=1)
 
     def begin(self, until_step: int) -> None:
-        kept = self._claim()
-        if "state" in kept and not self._has_begun:
-            self.callback.set_state(as_json(kept["state"], self.callback))
+        saved = self._own_saved()
+        if "state" in saved and not self._has_begun:
+            self.callback.set_state(as_json(saved["state"], self.callback))
         self._has_begun = True
         self._keep_state()
 
@@ -118,7 +155,7 @@ class CallbackHook(StatefulHook):
         self._keep_state()
 
     def _keep_state(self) -> None:
-        self._claim()["state"] = as_json(self.callback.get_state(), self.callback)
+        self._own_saved()["state"] = as_json(self.callback.get_state(), self.callback)
 
 
 def as_json(state: object, callback: object) -> object:

@@ -1,12 +1,15 @@
 """Calls a Keras callback as `fit` would, with a span of steps for an epoch."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 from keras import callbacks
@@ -15,10 +18,10 @@ from distdispatch.step.tasks import Task
 from distdispatch.training import rates
 from distdispatch.training.hooks import keras_checks, monitors
 from distdispatch.training.hooks.attributes import Attributes
-from distdispatch.training.hooks.callbacks import StatefulHook, as_json
+from distdispatch.training.hooks.callbacks import SavedCallback, StatefulHook, as_json
 from distdispatch.training.hooks.keras_model import model_of
 from distdispatch.training.reporting.report import Report
-from distdispatch.training.saving.hook_states import HookStates
+from distdispatch.training.run_state import RunState
 
 _logger = logging.getLogger("distdispatch")
 # Settings that Keras, or this module, changes in place.
@@ -26,23 +29,23 @@ _NOT_STATE = ("params", "mode", "min_delta", "append", "append_header")
 _ONLY_WRITE = (callbacks.CSVLogger, callbacks.RemoteMonitor)
 
 
+@dataclasses.dataclass(kw_only=True)
 class Fit:
     """What the Keras callbacks of one Trainer share."""
 
-    def __init__(
-        self,
-        tasks: Sequence[Task],
-        steps_per_epoch: int,
-        request_stop: Callable[[], None],
-        *,
-        has_validation: bool,
-        is_chief: bool,
-    ) -> None:
-        self.tasks, self.steps_per_epoch, self.request_stop = tasks, steps_per_epoch, request_stop
-        self.has_validation, self.is_chief = has_validation, is_chief
-        self.model: keras.Model = model_of(tasks)
-        self.logs: dict[str, object] = {}
-        self._step_of_logs: int | None = None
+    tasks: Sequence[Task]
+    run_state: RunState
+    steps_per_epoch: int
+    request_stop: Callable[[], None]
+    directory: Path | None
+    has_validation: bool
+    is_chief: bool
+    logs: dict[str, object] = dataclasses.field(default_factory=dict)
+    _step_of_logs: int | None = None
+
+    @functools.cached_property
+    def model(self) -> keras.Model:
+        return model_of(self.tasks)
 
     def logs_for(self, report: Report) -> dict[str, object]:
         """Returns one dict for each step, so that a callback sees what earlier ones have added."""
@@ -57,9 +60,14 @@ class KerasHook(StatefulHook):
     callback: callbacks.Callback
 
     def __init__(
-        self, callback: callbacks.Callback, name: str, generation: int, states: HookStates, fit: Fit
+        self,
+        callback: callbacks.Callback,
+        name: str,
+        generation: int,
+        saved: SavedCallback,
+        fit: Fit,
     ) -> None:
-        super().__init__(callback, name, generation, states)
+        super().__init__(callback, name, generation, saved)
         self.every = fit.steps_per_epoch
         self._fit = fit
         self._monitor = keras_checks.monitor_of(callback)
@@ -70,34 +78,29 @@ class KerasHook(StatefulHook):
 
     @property
     def stopped_at(self) -> int | None:
-        stops = self._states.values.get(self.name, {}).get("stops", {})
+        stops = self._saved.get("stops", {})
         step, settings = stops.get(str(self.generation), (None, None))
         return step if settings == self._stop_settings() else None
 
     def begin(self, until_step: int) -> None:
         if self._is_silent:
             return
-        state = self._claim().get("state")
+        state = self._own_saved().get("state")
         if state and state["monitor"] != self._monitor:
             state = None
         if until_step < self.every:
-            _logger.warning(
-                "%s will see no epoch end: an epoch is %d steps, and training ends at step %d.",
-                *(type(self.callback).__name__, self.every, until_step),
-            )
+            self._report_no_epoch_end(until_step)
         self.callback.set_model(self._fit.model)
         epochs = math.ceil(until_step / self.every)
         self.callback.set_params({"epochs": epochs, "steps": self.every, "verbose": 0})
-        if state and isinstance(self.callback, callbacks.CSVLogger):
-            self._rewind_csv(state["bytes"])
         self._fit.model.stop_training = False
-        self.callback.on_train_begin({})
+        self._begin_training(state)
         if state:
             self._epoch = state["epoch"]
             if hasattr(self.callback, "set_state"):
                 self.callback.set_state(as_json(state["own"], self.callback))
             else:
-                self._attributes.restore(state["own"], self._states.arrays.get(self.name, []))
+                self._attributes.set_state(state["own"])
         self._keep_state()
 
     def before_span(self, step: int) -> None:
@@ -105,7 +108,7 @@ class KerasHook(StatefulHook):
             self._epoch = step // self.every
             self.callback.on_epoch_begin(self._epoch, {})
             self._keep_state()
-            self._heed_stop(step)
+            self._stop_if_asked(step)
 
     def __call__(self, report: Report) -> None:
         if self._is_silent:
@@ -118,35 +121,51 @@ class KerasHook(StatefulHook):
         if getattr(self.callback, "monitor_op", False) is None and self.callback.mode == "auto":
             # Keras would look for the metric by name, and knows none that starts with an entry.
             self.callback.mode = monitors.direction(self._monitor or "loss")
-        if isinstance(self.callback, callbacks.CSVLogger) and self.callback.keys is None:
-            self.callback.keys = sorted({*logs, *(f"{entry}/loss" for entry in report.counts)})
-        with self._files_of_chief_only():
-            self.callback.on_epoch_end(report.step // self.every - 1, logs)
+        self._end_epoch(report, logs)
         self._keep_state()
-        self._heed_stop(report.step)
+        self._stop_if_asked(report.step)
 
     def end(self, has_finished: bool) -> None:
-        # CSVLogger's only closes its file.
-        if not self._is_silent and (has_finished or isinstance(self.callback, callbacks.CSVLogger)):
+        if has_finished and not self._is_silent:
             self.callback.on_train_end(self._fit.logs)
 
-    def _keep_state(self) -> None:
-        state: dict[str, object] = {"epoch": self._epoch, "monitor": self._monitor}
-        if hasattr(self.callback, "set_state"):
-            state["own"] = as_json(self.callback.get_state(), self.callback)
-        else:
-            state["own"], self._states.arrays[self.name] = self._attributes.save()
-        if isinstance(self.callback, callbacks.CSVLogger):
-            state["bytes"] = os.path.getsize(self.callback.filename)
-        self._claim()["state"] = state
+    def _report_no_epoch_end(self, until_step: int) -> None:
+        message = (
+            f"{type(self.callback).__name__} will see no epoch end: an epoch is {self.every} "
+            f"steps, and training ends at step {until_step}."
+        )
+        is_only_saver = isinstance(self.callback, callbacks.ModelCheckpoint)
+        if is_only_saver and until_step and self._fit.directory is None:
+            raise ValueError(
+                f"{message} So nothing would be saved. Lower steps_per_loop, or the validation's "
+                "`every` if there is one, or give the Trainer a directory."
+            )
+        _logger.warning("%s", message)
 
-    def _heed_stop(self, step: int) -> None:
+    def _begin_training(self, state: dict[str, Any] | None) -> None:
+        self.callback.on_train_begin({})
+
+    def _end_epoch(self, report: Report, logs: dict[str, object]) -> None:
+        with self._files_of_chief_only():
+            self.callback.on_epoch_end(report.step // self.every - 1, logs)
+
+    def _state(self) -> dict[str, object]:
+        if hasattr(self.callback, "set_state"):
+            own = as_json(self.callback.get_state(), self.callback)
+        else:
+            own = self._attributes.get_state()
+        return {"epoch": self._epoch, "monitor": self._monitor, "own": own}
+
+    def _keep_state(self) -> None:
+        self._own_saved()["state"] = self._state()
+
+    def _stop_if_asked(self, step: int) -> None:
         if self._fit.model.stop_training:
             self._fit.model.stop_training = False
             self._fit.request_stop()
             if hasattr(self.callback, "patience"):
-                stops = self._claim().setdefault("stops", {})
-                stops[str(self.generation)] = [step, self._stop_settings()]
+                stops = self._own_saved().setdefault("stops", {})
+                stops[str(self.generation)] = step, self._stop_settings()
 
     def _stop_settings(self) -> list[object]:
         return [self._monitor, str(getattr(self.callback, "patience", None))]
@@ -154,13 +173,6 @@ class KerasHook(StatefulHook):
     def _names_idle_entry(self, report: Report) -> bool:
         entry = (self._monitor or "").rpartition("/")[0]
         return entry in report.counts and entry not in report.metrics
-
-    def _rewind_csv(self, size: int) -> None:
-        """Appends from the checkpoint's epoch on, without the rows that a crash has undone."""
-        self.callback.append = True
-        path = Path(self.callback.filename)
-        if path.exists() and path.stat().st_size > size:
-            os.truncate(path, size)
 
     @contextlib.contextmanager
     def _files_of_chief_only(self) -> Iterator[None]:

@@ -1,6 +1,4 @@
-"""Says at the start of a run which Keras callbacks cannot do their work."""
-
-import logging
+"""Refuses the Keras callbacks that could not do their work."""
 
 import keras
 from keras import callbacks
@@ -8,7 +6,6 @@ from keras import callbacks
 from distdispatch.text import listing
 from distdispatch.training.hooks.keras_model import Entries
 
-_logger = logging.getLogger("distdispatch")
 _DIRECTORY_SAVES = "A Trainer with a directory saves and resumes by itself."
 _REFUSED = {
     "BackupAndRestore": _DIRECTORY_SAVES,
@@ -17,11 +14,8 @@ _REFUSED = {
     "SwapEMAWeights": "Call the optimizer's finalize_variable_values after training.",
     "TensorBoard": "A Trainer with a directory writes TensorBoard's files there.",
 }
-_NEVER_CALLED = (
-    *(f"on_{kind}batch_{end}" for kind in ("", "train_", "test_") for end in ("begin", "end")),
-    "on_test_begin",
-    "on_test_end",
-)
+_FOR_STEPS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_FOR_VALIDATION = ("on_test_begin", "on_test_end", "on_test_batch_begin", "on_test_batch_end")
 
 
 def monitor_of(callback: callbacks.Callback) -> str | None:
@@ -38,7 +32,7 @@ def check(
     optimizers: list[keras.Optimizer],
     has_validation: bool,
 ) -> None:
-    """Warns of methods that would never run.
+    """Checks a callback before the first step.
 
     Raises:
         ValueError: The callback cannot work with a Trainer, or with this one.
@@ -69,16 +63,17 @@ def check(
             f"{name} sets learning rates, and an optimizer here follows a schedule. Give the "
             "optimizer a number as its rate, or leave the callback out."
         )
-    if unused := [method for method in _NEVER_CALLED if _is_users_own(callback, method)]:
-        _logger.warning(
-            "%s of %s will never run: a Trainer calls only the methods for training and for "
-            "epochs. A dd.Callback with every=1 is called after each step.",
-            *(listing(unused), name),
+    never_called = (*_FOR_STEPS, *(_FOR_VALIDATION if has_validation else ()))
+    if unused := [method for method in never_called if _is_users_own(callback, method)]:
+        raise ValueError(
+            f"{listing(unused)} of {name} would never run: a Trainer calls only the methods for "
+            "training and for epochs. Move that work into a dd.Callback with every=1, which is "
+            "called after each step, or into on_epoch_end, which follows each validation."
         )
 
 
 def _is_users_own(callback: callbacks.Callback, method: str) -> bool:
-    """Keras's own need no warning: a NaN stops any Trainer, and `save_freq` has been checked."""
+    """Keras's own are fine: a NaN stops any Trainer, and `save_freq` has been checked."""
     if method in vars(callback):
         return True
     return not getattr(type(callback), method).__module__.startswith("keras.")

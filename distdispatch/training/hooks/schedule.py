@@ -1,13 +1,18 @@
 """Decides where a span of steps ends, and calls the hooks that are then due."""
 
 from collections.abc import Callable, Sequence
+from typing import TypedDict
 
 from distdispatch.training.hooks import windows
 from distdispatch.training.hooks.base import Hook
 from distdispatch.training.hooks.windows import Means, Window
 from distdispatch.training.reporting.report import Report
 from distdispatch.training.run_state import RunState
-from distdispatch.training.saving.hook_states import HookStates
+
+
+class ScheduleState(TypedDict):
+    windows: dict[str, Window]
+    pending: list[str]
 
 
 class Schedule:
@@ -15,6 +20,7 @@ class Schedule:
 
     Attributes:
         hooks: Those of the present call of `train`, in the order in which they are called.
+        pending: The names of the hooks that are due at this step and have not returned yet.
         broken_pipe: The error of a hook whose reader has gone. The other hooks are still called.
     """
 
@@ -22,17 +28,14 @@ class Schedule:
         self,
         steps_per_loop: int,
         state: RunState,
-        hook_states: HookStates,
         make_report: Callable[[Means], Report],
     ) -> None:
         self.hooks: Sequence[Hook] = ()
         self.broken_pipe: BrokenPipeError | None = None
         self._steps_per_loop, self._state = steps_per_loop, state
-        self._states, self._make_report = hook_states, make_report
-        self._windows: dict[str, Window] = hook_states.values.setdefault("windows", {})
-        if "loop" not in self._windows:
-            self._windows["loop"] = windows.empty()
-            self._windows["loop"]["means"]["metrics"] = state.metrics
+        self._make_report = make_report
+        self.pending: list[str] = []
+        self._windows = {"loop": windows.empty()}
         self._step, self._counts = state.step, state.counts
         self._is_in_loop = False
         self._due: list[Hook] = []
@@ -47,9 +50,17 @@ class Schedule:
         """Whether there are steps that `add_span` has not taken in."""
         return self._state.step > self._step
 
+    def get_state(self) -> ScheduleState:
+        return ScheduleState(windows=self._windows, pending=self.pending)
+
+    def set_state(self, state: ScheduleState) -> None:
+        """Called after the run's state has been restored."""
+        self._windows, self.pending = self._windows | state["windows"], state["pending"]
+        self._step, self._counts = self._state.step, self._state.counts
+
     def begin(self, hooks: Sequence[Hook]) -> None:
         self.hooks, self.broken_pipe = hooks, None
-        self._due = [hook for hook in hooks if hook.name in self._states.owed]
+        self._due = [hook for hook in hooks if hook.name in self.pending]
 
     def next_stop(self, until_step: int) -> int:
         periods = [self._steps_per_loop, *(hook.every for hook in self.hooks if hook.every)]
@@ -64,14 +75,21 @@ class Schedule:
         )
         picks = {entry: float(self._counts[entry] - counts[entry]) for entry in state.metrics}
         steps = state.step - start
-        span = Window(means=means, rows=state.rows, picks=picks, steps=steps, seconds=seconds)
+        span = Window(
+            means=means,
+            rows={entry: summary.rows for entry, summary in state.summaries.items()},
+            picks=picks,
+            metric_states={e: summary.metric_state for e, summary in state.summaries.items()},
+            steps=steps,
+            seconds=seconds,
+        )
         are_open = {str(n): start % n > 0 for n in map(self._period_of, self.hooks) if n}
         are_open["loop"] = self._is_in_loop
         before = dict(self._windows)
         self._windows.clear()
         for key, is_open in are_open.items():
             earlier = before[key] if is_open and key in before else windows.empty()
-            self._windows[key] = windows.joined(earlier, span)
+            self._windows[key] = windows.joined(earlier, span, state.summaries)
         state.metrics = self.loop["means"]["metrics"]
         periods = [self._steps_per_loop, *(h.every for h in self.hooks if h.every and h.ends_loop)]
         self._is_in_loop = all(state.step % period for period in periods)
@@ -106,4 +124,4 @@ class Schedule:
 
     def _set_due(self, hooks: list[Hook]) -> None:
         self._due = hooks
-        self._states.owed = [hook.name for hook in hooks if hook.name]
+        self.pending = [hook.name for hook in hooks if hook.name]

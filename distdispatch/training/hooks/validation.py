@@ -1,23 +1,14 @@
-"""Validation on a cadence, with the best weights and early stopping."""
+"""The settings of a validation. It imports no TensorFlow, so that a Job can hold them."""
 
 import dataclasses
-import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from distdispatch.checks import one_of, whole_number
-from distdispatch.training.hooks import monitors
-from distdispatch.training.hooks.base import Hook
-from distdispatch.training.reporting.report import Best, Metrics, Report
+from distdispatch.training.reporting.report import Metrics
 
 if TYPE_CHECKING:
     from distdispatch.data.sources import Data
-    from distdispatch.devices.cluster.messages import Exchange
-    from distdispatch.training.saving.best import BestWeights
-    from distdispatch.training.saving.hook_states import HookStates
-
-_logger = logging.getLogger("distdispatch")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +16,7 @@ class Validation:
     """When a Trainer validates, on what, and which result counts as the best.
 
     Args:
-        data: What `Trainer.evaluate` takes. It is read once for each validation.
+        data: What `Trainer.evaluate` takes. It must be readable again and again.
         every: It runs at each multiple of this many steps.
         monitor: "ENTRY/METRIC", or a function of `{entry: {metric: value}}`. None means the mean
             of the entries' losses.
@@ -65,91 +56,3 @@ class Validation:
                 "The validation data is an iterator, which can be read only once. Pass a dataset, "
                 "a list or another source that can be read again."
             )
-
-
-class Validating(Hook):
-    """Runs a `Validation`. Comes first, so that the other hooks see its result."""
-
-    name = "validation"
-    ends_loop = True
-
-    def __init__(
-        self,
-        settings: Validation,
-        evaluate: Callable[[], Metrics],
-        weights: "BestWeights",
-        states: "HookStates",
-        exchange: "Exchange",
-    ) -> None:
-        self.every = settings.every
-        self._settings, self._evaluate, self._weights = settings, evaluate, weights
-        self._exchange = exchange
-        monitor = settings.monitor or "loss"
-        self._label = monitor if isinstance(monitor, str) else _name_of(monitor)
-        goal = [self._label, settings.mode if settings.mode != "auto" else self._guessed_mode()]
-        self._state = states.values.setdefault("validation", {})
-        if self._state.get("goal") != goal:
-            if self._state.get("best"):
-                _logger.warning(
-                    "The run monitored the %s of %r, so its best and its patience start afresh.",
-                    *reversed(self._state["goal"]),
-                )
-            self._state.update(goal=goal, best=None, waited=0, step=None, evaluation=None)
-
-    @property
-    def best(self) -> Best | None:
-        return self._state["best"] and Best(**self._state["best"])  # type: ignore[typeddict-item]
-
-    @property
-    def has_run_out(self) -> bool:
-        patience = self._settings.patience
-        return patience is not None and self._state["waited"] >= max(patience, 1)
-
-    def evaluation_at(self, step: int) -> Metrics | None:
-        return self._state["evaluation"] if self._state["step"] == step else None
-
-    def __call__(self, report: Report) -> None:
-        evaluation = self._evaluate()
-        # Rounding, or a function of the user's, could make workers decide differently.
-        value = self._exchange.share(self._value_of(evaluation))[0]
-        mode = self._state["goal"][1] or monitors.direction(self._label)
-        best = self.best
-        is_better = math.isfinite(value) and (
-            best is None or (value < best["value"] if mode == "min" else value > best["value"])
-        )
-        if is_better:
-            best = Best(step=report.step, monitor=self._label, value=value)
-            self._weights.keep(best)
-        waited = 0 if is_better else self._state["waited"] + 1
-        self._state.update(best=best, waited=waited, step=report.step, evaluation=evaluation)
-
-    def restore_best(self) -> Best:
-        if (best := self.best) is None:
-            raise RuntimeError(
-                "There are no best weights yet: no validation has given a finite value. One runs "
-                f"every {self.every} steps."
-            )
-        self._weights.restore(best)
-        return best
-
-    def _value_of(self, evaluation: Metrics) -> float:
-        monitor = self._settings.monitor
-        if not callable(monitor):
-            return monitors.value_of(self._label, monitors.flattened(evaluation))
-        value = monitor({entry: dict(values) for entry, values in evaluation.items()})
-        try:
-            return float(value)
-        except (TypeError, ValueError):
-            raise TypeError(f"The monitor must return one number; got {value!r}.") from None
-
-    def _guessed_mode(self) -> str | None:
-        """A name that tells nothing may be misspelt, which the first validation says better."""
-        try:
-            return monitors.direction(self._label)
-        except ValueError:
-            return None
-
-
-def _name_of(function: Callable[[Metrics], float]) -> str:
-    name = getattr(function, "__name__", type(function).__name__)
-    return "monitor" if name == "<lambda>" else name

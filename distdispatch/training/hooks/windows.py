@@ -1,9 +1,11 @@
 """Means over several spans of steps."""
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 
+from distdispatch.step.outcome import Summary
 from distdispatch.training.reporting.report import Metrics
 
 Amounts: TypeAlias = dict[str, float]  # By entry.
@@ -19,22 +21,26 @@ class Means(TypedDict):
 
 
 class Window(TypedDict):
-    """Means, the examples and picks behind each entry's, and the time they took. It is JSON."""
+    """Means, the examples and picks behind each entry's, and the time they took.
+
+    The result of a Keras metric such as AUC is no mean, so each entry's `metric_states` are added.
+    """
 
     means: Means
     rows: Amounts
     picks: Amounts
+    metric_states: dict[str, list[np.ndarray]]
     steps: int
     seconds: float
 
 
 def empty() -> Window:
     means = Means(metrics={}, gradient_norms={}, cosines={})
-    return Window(means=means, rows={}, picks={}, steps=0, seconds=0.0)
+    return Window(means=means, rows={}, picks={}, metric_states={}, steps=0, seconds=0.0)
 
 
-def joined(first: Window, second: Window) -> Window:
-    """Returns one window over the steps of both."""
+def joined(first: Window, second: Window, summaries: Mapping[str, Summary]) -> Window:
+    """Returns one window over the steps of both. `summaries` are those of the second."""
     old, new = first["means"], second["means"]
     rows, by_rows = _added(first["rows"], second["rows"])
     picks, by_picks = _added(first["picks"], second["picks"])
@@ -43,8 +49,24 @@ def joined(first: Window, second: Window) -> Window:
         gradient_norms=_by_entry(old["gradient_norms"], new["gradient_norms"], by_picks),
         cosines=_by_entry(old["cosines"], new["cosines"], by_picks),
     )
-    steps, seconds = first["steps"] + second["steps"], first["seconds"] + second["seconds"]
-    return Window(means=means, rows=rows, picks=picks, steps=steps, seconds=seconds)
+    states = first["metric_states"] | second["metric_states"]
+    for entry in filter(old["metrics"].__contains__, summaries):
+        before, now = first["metric_states"].get(entry, []), states[entry]
+        # The entry may have been compiled again, with other metrics.
+        has_same_names = old["metrics"][entry].keys() == new["metrics"][entry].keys()
+        if now and has_same_names and list(map(np.shape, before)) == list(map(np.shape, now)):
+            states[entry] = [np.asarray(a + b) for a, b in zip(before, now, strict=True)]
+            means["metrics"][entry] |= summaries[entry].results_of(states[entry])
+        else:
+            states[entry] = []  # Only means can be joined, for the rest of this window.
+    return Window(
+        means=means,
+        rows=rows,
+        picks=picks,
+        metric_states=states,
+        steps=first["steps"] + second["steps"],
+        seconds=first["seconds"] + second["seconds"],
+    )
 
 
 def _added(old: Amounts, new: Amounts) -> tuple[Amounts, Amounts]:

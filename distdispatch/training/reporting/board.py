@@ -2,13 +2,13 @@
 
 import statistics
 import time
-import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
+from distdispatch import atomic
 from distdispatch.text import printable
 from distdispatch.training.reporting.report import Report
 
@@ -16,12 +16,23 @@ _MOST_ENTRIES_WITH_PAIRS = 8  # 64 entries would have 4,032 charts of cosines.
 
 
 class Board:
-    """Writes the steps after `step`. TensorBoard hides what an earlier run wrote for them."""
+    """Writes the steps after `step`. TensorBoard hides what an earlier run wrote for them.
+
+    TensorBoard's own writer has a thread, whose errors would not reach the run.
+
+    Attributes:
+        step: The last step written, or None after a failed write, which may leave half a record.
+    """
 
     def __init__(self, folder: Path, step: int) -> None:
-        self._writer = EventFileWriter(str(folder))
-        weakref.finalize(self, self._writer.close)
+        # TensorBoard reads a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._path = folder / f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}"
+        with atomic.naming(folder):
+            folder.mkdir(exist_ok=True)
+        self._write(Event(file_version="brain.Event:2"))
         self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+        self.step: int | None = step
 
     def add(self, report: Report, planned: Mapping[str, float], steps_per_second: float) -> None:
         event = Event(step=report.step)
@@ -33,12 +44,14 @@ class Board:
             for tag, value in (*shares, *_figures(report, name)):
                 if isinstance(value, (int, float)):
                     event.summary.value.add(tag=f"{group}/{tag}", simple_value=value)
+        self.step = None
         self._write(event)
+        self.step = report.step
 
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
-        self._writer.add_event(event)
-        self._writer.flush()
+        with atomic.naming(self._path), self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
 
 
 def _figures(report: Report, name: str) -> Iterator[tuple[str, object]]:

@@ -18,7 +18,7 @@ class Curves:
         losses: The training loss, by entry.
         validation: By metric, then by entry.
         counts: The picks so far, by entry.
-        planned: The planned picks so far, by entry. The first release did not log them.
+        planned: The planned picks so far, by entry. A line may lack them.
         cosines: By pair of entries, each pair once.
     """
 
@@ -77,5 +77,5 @@ class Curves:
             self.best_step = best["step"]
 
 
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value
+def _or_nan(value: object) -> float:
+    return value if isinstance(value, int | float) else math.nan

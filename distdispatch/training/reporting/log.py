@@ -7,10 +7,14 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Annotated, NotRequired, TypedDict
 
+import msgspec
+
+from distdispatch import atomic
+from distdispatch.run_format import Count, StoredMetrics
 from distdispatch.text import for_json
-from distdispatch.training.reporting.report import Best, Metrics, Report
+from distdispatch.training.reporting.report import Best, Report
 
 if TYPE_CHECKING:
     from distdispatch.training.reporting.board import Board
@@ -23,18 +27,18 @@ _WHERE_KNOWN = ("evaluation", "best", "epochs", "learning_rates", "gradient_norm
 
 
 class Line(TypedDict):
-    """One loop's line. None stands for NaN and infinity. The first release wrote four keys."""
+    """One loop's line. None stands for NaN and infinity."""
 
-    step: int
-    steps_per_second: float | None
-    counts: dict[str, int]
-    metrics: Metrics
-    time: NotRequired[float]
+    step: Count
+    steps_per_second: NotRequired[float | None]
+    counts: dict[str, Count]
+    metrics: StoredMetrics
+    time: NotRequired[Annotated[float, msgspec.Meta(ge=0, le=1e11)]]
     planned_counts: NotRequired[dict[str, float]]
-    evaluation: NotRequired[Metrics]
+    evaluation: NotRequired[StoredMetrics]
     best: NotRequired[Best]
     epochs: NotRequired[dict[str, float]]
-    learning_rates: NotRequired[dict[str, float | dict[str, float]]]
+    learning_rates: NotRequired[dict[str, float | dict[str, float | None] | None]]
     gradient_norms: NotRequired[dict[str, float | None]]
     cosines: NotRequired[dict[str, dict[str, float | None]]]
 
@@ -48,9 +52,12 @@ class History:
         self._board: Board | None = None
 
     def rewind(self, step: int) -> None:
+        """Removes what was written after `step`."""
         if self._lines.exists():
-            os.truncate(self._lines, _end_of_step(self._lines, step))
-        if self._board is None and importlib.util.find_spec("tensorboard"):
+            with atomic.naming(self._lines):
+                os.truncate(self._lines, _end_of_step(self._lines, step))
+        is_current = self._board is not None and self._board.step == step
+        if not is_current and importlib.util.find_spec("tensorboard"):
             from distdispatch.training.reporting import board
 
             self._board = board.Board(self._directory / "tensorboard", step)
@@ -65,7 +72,7 @@ class History:
             "metrics": report.metrics,
             **{key: value for key in _WHERE_KNOWN if (value := getattr(report, key))},
         }
-        with self._lines.open("a", encoding="utf-8") as file:
+        with atomic.naming(self._lines), self._lines.open("a", encoding="utf-8") as file:
             file.write(json.dumps(for_json(line)) + "\n")
         if self._board is not None:
             self._board.add(report, planned, steps_per_second)
@@ -85,7 +92,9 @@ def read_lines(directory: Path) -> Iterator[Line]:
     if damaged:
         _logger.warning(
             "Left out %d unreadable line(s) of %r, from line %d.",
-            *(len(damaged), str(path), damaged[0]),
+            len(damaged),
+            str(path),
+            damaged[0],
         )
 
 
@@ -96,12 +105,12 @@ def shares(counts: Mapping[str, float]) -> dict[str, float]:
 
 
 def _parsed(text: bytes) -> Line | None:
-    kinds = {"step": int, "counts": dict, "metrics": dict}
     try:
-        line: Line = json.loads(text)
-        return line if all(isinstance(line.get(k), kind) for k, kind in kinds.items()) else None
-    except (ValueError, AttributeError):
+        line = msgspec.convert(json.loads(text), Line)
+    except (ValueError, RecursionError):
         return None
+    losses = (metrics.get("loss") for metrics in line["metrics"].values())
+    return None if any(isinstance(loss, list) for loss in losses) else line
 
 
 def _end_of_step(path: Path, step: int) -> int:

@@ -22,7 +22,7 @@ class EntryStanding:
     planned_share: float | None
     actual_share: float
     epochs: float | None
-    learning_rate: float | dict[str, float] | None
+    learning_rate: float | dict[str, float | None] | None
     gradient_norm: float | None
     metrics: dict[str, object]
     evaluation: dict[str, object]
@@ -106,6 +106,8 @@ def _newest_checkpoint(directory: Path) -> log.Line | None:
             contextlib.closing(run_format.Checkpoint(path)) as file,
         ):
             manifest, names = file.manifest, file.manifest["entries"]
+            if "best" in manifest:
+                return None
             return log.Line(
                 step=manifest["step"],
                 steps_per_second=None,

@@ -1,237 +1,237 @@
-"""What a run saves, and how it takes it back."""
+"""Saves a run's variables and the state of its parts, and restores them."""
 
 import contextlib
 import copy
-import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
 
-import keras
+import msgspec
 import numpy as np
 
-from distdispatch.data.stream import Stream
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.policies.picker import Picker
 from distdispatch.run_format import Manifest
-from distdispatch.step.tasks import Task
 from distdispatch.text import listing
-from distdispatch.training import rates
 from distdispatch.training.run_state import RunState
-from distdispatch.training.saving import variables
-from distdispatch.training.saving.changes import Changes
-from distdispatch.training.saving.directory import RunDirectory
-from distdispatch.training.saving.hook_states import HookStates
-from distdispatch.training.saving.places import Places, Sources
-from distdispatch.training.saving.resuming import Resumption
-from distdispatch.training.saving.writer import Writer
+from distdispatch.training.saving import resuming, variables
+from distdispatch.training.saving.directory import RunDirectory, Saved
+from distdispatch.training.saving.phases import Phases
+from distdispatch.training.saving.positions import Positions
 
 _logger = logging.getLogger("distdispatch")
 # A smaller checkpoint is written in hundredths of a second, and so is on disk before the next step.
 BACKGROUND_BYTES = 16 << 20
 
 
+class Stateful(Protocol):
+    """A part of a run that the checkpoint keeps."""
+
+    def get_state(self) -> Any:
+        """Returns JSON, in which arrays and bytes may stand too.
+
+        A checkpoint whose state is not of this method's annotated type is a damaged one.
+        """
+
+    def set_state(self, state: Any) -> None:
+        """Takes back what `get_state` returned."""
+
+
 class Checkpoints:
-    """On a cluster, every worker makes the same calls."""
+    """On a cluster, every worker makes the same calls.
+
+    Args:
+        directory: Where the checkpoints are.
+        run_state: The step and the counts.
+        picker: The run's identity, and what its policy has learned.
+        phases: The variables, and how the program has changed them.
+        positions: How far the sources have been read.
+        others: The other parts to keep, by name.
+        pending: Returns the hooks that are still due. A step is saved again if they have changed.
+        exchange: Talks to the other workers.
+    """
 
     def __init__(
         self,
         directory: RunDirectory,
-        tasks: Sequence[Task],
-        seeds: keras.random.SeedGenerator,
-        streams: Mapping[str, Stream],
-        picker: Picker,
+        *,
         run_state: RunState,
-        hook_states: HookStates,
+        picker: Picker,
+        phases: Phases,
+        positions: Positions,
+        others: Mapping[str, Stateful],
+        pending: Callable[[], list[str]],
         exchange: Exchange,
-        settings: Mapping[str, object],
     ) -> None:
-        self.directory = directory
-        self.writer = Writer()
-        self._tasks, self._picker, self._state = tasks, picker, run_state
-        self._hook_states, self._exchange, self._settings = hook_states, exchange, settings
-        self._places = Places(streams, exchange)
-        self._changes = Changes(tasks, seeds)
-        self._resumption: Resumption | None = None
-        self._has_begun = False
-        self._placed: tuple[int, Sources, dict[str, bytes]] | None = None
-        self._saved: tuple[int, list[str]] | None = None
+        self._directory, self._writer, self._exchange = directory, directory.writer, exchange
+        self._run_state, self._picker, self._pending = run_state, picker, pending
+        self._phases, self._positions = phases, positions
+        self._parts: dict[str, Stateful] = {
+            "totals": run_state,
+            "picker": picker,
+            "phases": phases,
+            "positions": positions,
+            **others,
+        }
+        self._absent_parts: Manifest = {}  # The saved state of parts that this Trainer lacks.
+        self._resumption: resuming.Resumption | None = None
+        self._has_stepped = False
+        self._last_saved: tuple[int, list[str]] | None = None
         self._spare: list[np.ndarray] = []  # The arrays of the last write, once it has ended.
 
     def restore(self) -> bool:
-        """Takes back the newest sound checkpoint, and returns whether there was one.
+        """Restores the newest sound checkpoint, and returns whether there was one.
 
         Raises:
             ValueError: The directory holds another run, or only damaged checkpoints.
             BlockingIOError: It is in use.
         """
-        with self.directory.locked():
-            saved = self.directory.read_newest()
+        with self._directory.locked():
+            saved = self._directory.read_newest(self._check_types)
             self._exchange.require_same(
                 {"restored step": saved and saved.manifest["step"]},
                 "Give them one directory on a shared file system.",
             )
-            inventory = self._changes.inventory()
+            inventory = self._phases.inventory()
             if saved is not None:
-                self._resumption = Resumption(saved, self._changes)
-                self._check_fit(saved.manifest, self._resumption.difference(inventory))
-                self._resumption.hand_out(inventory)
-                self._picker.set_state(saved.manifest["picker"])
-                self._state.restore(saved.manifest)
-                self._hook_states.restore(saved)
-                self._places.restore(saved.manifest["sources"], saved.positions())
-                self._saved = self._moment()
-                _logger.info("Resuming from step %d.", self._state.step)
-            self.directory.adopt(self._settings)
-        self._places.report_caveats()
+                self._require_same_run(saved, inventory)
+                states = saved.manifest.pop("state")
+                for name, part in self._parts.items():
+                    part.set_state(states.pop(name, None))
+                self._absent_parts = states
+                self._resumption = resuming.Resumption(saved, self._phases)
+                self._resumption.restore_new_variables(inventory)
+                self._last_saved = self._moment()
+                _logger.info("Resuming from step %d.", self._run_state.step)
+            self._directory.adopt()
         return saved is not None
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Surrounds a call of `train`."""
-        with self.directory.locked():
-            self.directory.require_unchanged()
-            for rate in self._changes.rates.values():
-                rate.take_over(self._changes.step)
+        with self._directory.locked():
+            self._directory.require_unchanged()
+            for rate in self._phases.rates.values():
+                rate.note_programs_change(self._phases.step)
             try:
                 yield
             finally:
-                for rate in self._changes.rates.values():
-                    rate.leave()
-                self.writer.finish()
+                for rate in self._phases.rates.values():
+                    rate.remember()
+                self._writer.finish()
                 self._spare = []
 
-    def take_up_changes(self) -> None:
-        """Restores what has appeared in the models, if the run has taken no new step yet."""
-        inventory = self._changes.inventory()
+    def restore_new_variables(self) -> None:
+        """Notes what has appeared in the models, and restores it if no new step was taken yet."""
+        inventory = self._phases.inventory()
         if self._resumption is not None:
-            self._resumption.hand_out(inventory)
+            self._resumption.restore_new_variables(inventory)
 
-    def take_up_new_weights(self) -> None:
-        """Like `take_up_changes`, for the models' weights alone."""
+    def restore_new_weights(self) -> None:
+        """Like `restore_new_variables`, for the models' weights alone."""
         if self._resumption is not None:
-            self._resumption.hand_out_weights(variables.Inventory(self._tasks))
+            self._resumption.restore_new_weights(variables.Inventory(self._phases.tasks))
 
     def note_step(self, step: int) -> None:
         """Notes that the program has trained to `step`, now or before it was started again."""
-        if self._resumption is not None and step > self._changes.step:
-            for rate in self._changes.rates.values():
-                rate.rewind(step)
-            if self._changes.step and step == self._resumption.step:
-                self._resumption.hand_out_again(self._changes.inventory())
-        self._changes.step = max(step, self._changes.step)
+        if step > self._phases.step:
+            if self._resumption is not None:
+                self._resumption.skip_to(step)
+            self._phases.step = step
 
-    def go_on(self, has_callbacks: bool) -> None:
-        """Settles the restored state, before the first new step."""
+    def keep_assigned_weights(self) -> None:
+        """Makes weights that are assigned next count, though no `train` has come before."""
+        if not self._phases.step and self._resumption is not None:
+            for rate in self._phases.rates.values():
+                rate.note_programs_change(0)
+            self.note_step(self._run_state.step)
+
+    def finish_restoring(self, has_callbacks: bool) -> None:
+        """Settles the restored state. Called before any new step."""
         if self._resumption is not None:
-            had = self._resumption.saved.manifest.get("learning_rates")
-            had = had or rates.learning_rates(self._tasks)
-            entries = self._resumption.finish(self._changes.inventory(), has_callbacks)
-            _mention_other_rates(entries, had, rates.learning_rates(self._tasks))
+            self._resumption.finish(has_callbacks)
             self._resumption = None
-        self.note_step(self._state.step)
-        if not self._has_begun:
-            self.directory.go_on_from(self._state.step, self._settings)
-            self._has_begun = True
+        self.note_step(self._run_state.step)
+        if not self._has_stepped:
+            self._directory.go_on_from(self._run_state.step)
+            self._has_stepped = True
 
     def start_saving(self) -> None:
         """Copies the run's state, and writes it in the background if it is large."""
         if self._resumption is not None:
             return
-        if self._placed is None or self._placed[0] != self._state.step:
-            self._placed = self._state.step, *self._places.save()
-        _, sources, positions = self._placed
-        self.writer.finish()  # So that memory holds one copy at a time.
-        if self.directory.is_chief and self._saved != self._moment():
-            manifest, arrays = self._snapshot()
-            manifest |= {"sources": sources, "positions": list(positions)}
-            self._start_writing(copy.deepcopy(manifest), arrays, positions)
+        inventory = self._phases.inventory()
+        states = {name: part.get_state() for name, part in self._parts.items()}
+        self._writer.finish()  # So that memory holds one copy at a time.
+        if self._directory.is_chief and self._last_saved != self._moment():
+            manifest = {
+                **self._picker.description(),
+                **self._run_state.get_state(),  # Here too, for readers that load no TensorFlow.
+                "variables": inventory.records,
+                "models": inventory.models,
+                "state": self._absent_parts | states,
+            }
+            spare, self._spare = self._spare, []
+            arrays = list(variables.copied(map(variables.view, inventory.variables), spare))
+            self._start_writing(copy.deepcopy(manifest), arrays)
 
     def save(self) -> None:
         """Returns on every worker once the checkpoint is on disk."""
         self.start_saving()
-        self.writer.finish()
+        self._writer.finish()
         self._exchange.share("saved")
+
+    def raise_if_failed(self) -> None:
+        """Raises the error of a write that has ended in the background."""
+        self._writer.check()
 
     def rescue(self) -> None:
         """Saves after an error, if that needs no other worker."""
         with contextlib.suppress(OSError, FloatingPointError):
-            self.writer.finish()
-        if not self._places.need_every_worker:
+            self._writer.finish()
+        if not self._positions.need_every_worker:
             with contextlib.suppress(OSError, FloatingPointError):
                 self.start_saving()
-                self.writer.finish()
+                self._writer.finish()
 
     def _moment(self) -> tuple[int, list[str]]:
-        return self._state.step, list(self._hook_states.owed)
+        return self._run_state.step, self._pending()
 
-    def _snapshot(self) -> tuple[Manifest, list[np.ndarray]]:
-        inventory, extras = self._changes.inventory(), self._hook_states.as_variables()
-        manifest = {
-            **self._state.state(),
-            **self._picker.description(),
-            "picker": self._picker.get_state(),
-            "variables": [*inventory.records, *(record for record, _ in extras)],
-            "models": inventory.models,
-            "optimizers": {
-                entry: {"generation": self._changes.generations[entry], "variables": keys}
-                for entry, keys in inventory.optimized.items()
-            },
-            "learning_rates": rates.learning_rates(self._tasks),
-            "hooks": self._hook_states.values,
-            "owed": self._hook_states.owed,
-        }
-        values = itertools.chain(map(variables.view, inventory.variables), (a for _, a in extras))
-        spare, self._spare = self._spare, []
-        return manifest, list(variables.copied(values, spare))
-
-    def _start_writing(
-        self, manifest: Manifest, arrays: list[np.ndarray], positions: dict[str, bytes]
-    ) -> None:
+    def _start_writing(self, manifest: Manifest, arrays: list[np.ndarray]) -> None:
         moment = self._moment()
 
         def write() -> None:
             sound = variables.checked(manifest["variables"], arrays)
-            self.directory.write(manifest, self.writer.until_cancelled(sound), positions)
-            self._saved, self._spare = moment, arrays
+            self._directory.write(manifest, self._writer.until_cancelled(sound))
+            self._last_saved, self._spare = moment, arrays
 
-        self.writer.start(write)
+        self._writer.start(write)
         if sum(array.nbytes for array in arrays) < BACKGROUND_BYTES:
-            self.writer.finish()
+            self._writer.finish()
 
-    def _check_fit(self, manifest: Manifest, difference: str | None) -> None:
-        now = self._picker.description()
-        if manifest["seed"] != now["seed"]:
-            difference = f"its seed is {manifest['seed']}, and this run's is {now['seed']}"
-        if manifest["entries"] != now["entries"]:
-            then, here = manifest["entries"], now["entries"]
-            start = next(i for i in range(len(here) + 1) if then[i : i + 1] != here[i : i + 1])
+    def _check_types(self, manifest: Manifest) -> None:
+        for name, part in self._parts.items():
+            expected = typing.get_type_hints(part.get_state)["return"]
+            msgspec.convert(manifest["state"].get(name), expected)
+
+    def _require_same_run(self, saved: Saved, inventory: variables.Inventory) -> None:
+        then, now = saved.manifest, self._picker.description()
+        difference = resuming.difference(saved.records, inventory.records)
+        if then["seed"] != now["seed"]:
+            difference = f"its seed is {then['seed']}, and this run's is {now['seed']}"
+        if then["entries"] != now["entries"]:
+            old, new = then["entries"], now["entries"]
+            start = next(i for i in range(len(new) + 1) if old[i : i + 1] != new[i : i + 1])
             difference = (
-                f"from entry {start + 1} on it has {listing(then[start:]) or 'none'}, and this run "
-                f"has {listing(here[start:]) or 'none'}"
+                f"from entry {start + 1} on it has {listing(old[start:]) or 'none'}, and this run "
+                f"has {listing(new[start:]) or 'none'}"
             )
         if difference:
             raise ValueError(
-                f"{self.directory.path} holds another run: {difference}. Choose another "
+                f"{self._directory.path} holds another run: {difference}. Choose another "
                 "directory; init_from can take the weights from this one."
             )
         settings = ("weights", "policy", "picks_per_step")
-        if changed := [key for key in settings if manifest.get(key) != now.get(key)]:
+        if changed := [key for key in settings if then.get(key) != now.get(key)]:
             _logger.warning("The run goes on with other %s than it had.", " and ".join(changed))
-
-
-def _mention_other_rates(
-    entries: Sequence[str], had: rates.LearningRates, has: rates.LearningRates
-) -> None:
-    def in_words(rate: float | dict[str, float]) -> str:
-        parts = rate.values() if isinstance(rate, dict) else [rate]
-        return " and ".join(f"{part:.5g}" for part in parts)
-
-    changed: dict[tuple[str, str], list[str]] = {}
-    for entry in entries:
-        if entry in had and entry in has and in_words(had[entry]) != in_words(has[entry]):
-            changed.setdefault((in_words(has[entry]), in_words(had[entry])), []).append(entry)
-    for (now, then), names in changed.items():
-        _logger.warning(
-            "The learning rate of %s is now %s, as the program says; the checkpoint had %s.",
-            *(listing(names), now, then),
-        )

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,11 @@ import numpy as np
 from distdispatch import atomic, run_format
 from distdispatch.run_format import Manifest, Record
 from distdispatch.training.reporting import log
-from distdispatch.training.saving import lock
-from distdispatch.training.saving.keys import keys_of
+from distdispatch.training.saving import lock, migrations
+from distdispatch.training.saving.writer import Writer
 
 _logger = logging.getLogger("distdispatch")
+_INTACT = "The earlier checkpoints are intact, and running again resumes from the newest."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,47 +28,58 @@ class Saved:
     manifest: Manifest
 
     @classmethod
-    def verified(cls, path: Path) -> "Saved":
-        """Raises `DamagedError` unless every member can be read."""
+    def verified(cls, path: Path, check: Callable[[Manifest], None] | None = None) -> "Saved":
+        """Raises `DamagedError` unless every member can be read, and `check` passes."""
         with contextlib.closing(run_format.Checkpoint(path)) as file:
-            records = file.manifest["variables"]
-            for index in range(len(records)):
+            manifest = migrations.upgraded_manifest(file)
+            for index in range(len(manifest["variables"])):
                 file.array(index)
-            file.positions()
-        if file.manifest["format"] == 1:
-            for record, key in zip(records, keys_of(records, file.manifest["models"]), strict=True):
-                record["key"] = key
-        return cls(path, file.manifest)
+            with file.parsing():
+                if not all("key" in record for record in manifest["variables"]):
+                    raise ValueError("a variable has no key")
+                if check is not None:
+                    check(manifest)
+        return cls(path, manifest)
 
     @property
     def records(self) -> list[Record]:
         return list(self.manifest["variables"])
 
-    def values(self, places: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
-        """Given `{place: record's index}`, yields each place with that record's value."""
-        if places:
+    def values(self, indices: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Given `{variable: record's index}`, yields each variable with that record's value."""
+        if indices:
             with contextlib.closing(run_format.Checkpoint(self.path)) as file:
-                for place, index in places.items():
-                    yield place, file.array(index)
-
-    def positions(self) -> dict[str, bytes]:
-        with contextlib.closing(run_format.Checkpoint(self.path)) as file:
-            return file.positions()
+                for variable, index in indices.items():
+                    yield variable, file.array(index)
 
 
 class RunDirectory:
-    """Only the chief writes. Other workers read the same files."""
+    """Only the chief writes. Other workers read the same files.
 
-    def __init__(self, path: str | os.PathLike[str], keep: int, is_chief: bool) -> None:
+    Args:
+        path: The directory.
+        keep: How many checkpoints stay.
+        settings: What run.json says of the run.
+        is_chief: Whether this worker writes.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        keep: int,
+        settings: Mapping[str, object],
+        is_chief: bool,
+    ) -> None:
         if "://" in os.fspath(path):
             raise ValueError(f"directory must be a local or mounted path; got {path!r}.")
         self.path = Path(path).expanduser().absolute()
         self.best = self.path / run_format.BEST
         self.is_chief = is_chief
-        self._keep = keep
+        self.writer = Writer()
+        self._keep, self._settings = keep, settings
         self._damaged: list[Path] = []
         self._newest: list[Path] = []
-        if _marker(self.path).get("holds") == "best":
+        if _holds_best(self.path):
             raise ValueError(
                 f"{self.path} holds the best weights of a run, and is no run itself. Pass it as "
                 "init_from, with another directory."
@@ -78,11 +90,11 @@ class RunDirectory:
     def locked(self) -> contextlib.AbstractContextManager[None]:
         return lock.locked(self.path) if self.is_chief else contextlib.nullcontext()
 
-    def read_newest(self) -> Saved | None:
+    def read_newest(self, check: Callable[[Manifest], None]) -> Saved | None:
         """Returns the newest sound checkpoint, and reports each damaged one on the way."""
         for path in run_format.list_checkpoints(self.path):
             try:
-                return Saved.verified(path)
+                return Saved.verified(path, check)
             except run_format.DamagedError as error:
                 _logger.warning("%s Falling back to the checkpoint before it.", error)
                 self._damaged.append(path)
@@ -93,7 +105,7 @@ class RunDirectory:
             )
         return None
 
-    def adopt(self, settings: Mapping[str, object]) -> None:
+    def adopt(self) -> None:
         """Marks the directory as this run's, and clears what a crash has left."""
         if not self.is_chief:
             return
@@ -103,7 +115,7 @@ class RunDirectory:
                     f"{self.path} holds a {log.NAME} that no run of distdispatch wrote. Choose "
                     "another directory."
                 )
-            _mark(self.path, settings)
+            _mark(self.path, self._settings)
         (self.path / run_format.CHECKPOINTS).mkdir(exist_ok=True)
         for path in self._damaged:
             path.replace(path.with_suffix(".damaged"))
@@ -112,17 +124,19 @@ class RunDirectory:
                 leftover.unlink()
         self._newest = run_format.list_checkpoints(self.path)[:1]
 
-    def go_on_from(self, step: int, settings: Mapping[str, object]) -> None:
+    def go_on_from(self, step: int) -> None:
         """Drops the best weights of steps that a crash has undone, and updates the marker."""
         if not self.is_chief:
             return
-        if _marker(self.best).get("holds") == "best":
+        if self._owns_best():
+            if run_format.list_checkpoints(self.best) and not _marker(self.best):
+                _mark(self.best, {"holds": "best"})
             for path in run_format.list_checkpoints(self.best):
                 if run_format.step_of(path) > step:
                     path.unlink()
         marker = _marker(self.path)
-        if "format" in marker and marker != {"format": run_format.FORMAT, **settings}:
-            _mark(self.path, settings)
+        if marker and marker != {"format": run_format.FORMAT, **self._settings}:
+            _mark(self.path, self._settings)
 
     def require_unchanged(self) -> None:
         if self.is_chief and run_format.list_checkpoints(self.path)[:1] != self._newest:
@@ -131,12 +145,10 @@ class RunDirectory:
                 "Make a new Trainer to go on from what is there."
             )
 
-    def write(
-        self, manifest: Manifest, arrays: Iterable[np.ndarray], positions: dict[str, bytes]
-    ) -> None:
+    def write(self, manifest: Manifest, arrays: Iterable[np.ndarray]) -> None:
         path = run_format.checkpoint_path(self.path, manifest["step"])
-        with _explained(path):
-            run_format.write_checkpoint(path, manifest, arrays, positions)
+        with atomic.naming(path, _INTACT):
+            run_format.write_checkpoint(path, manifest, arrays)
         self._newest = [path]
         for old in run_format.list_checkpoints(self.path)[self._keep :]:
             old.unlink()
@@ -144,17 +156,22 @@ class RunDirectory:
 
     def write_best(self, manifest: Manifest, arrays: Iterable[np.ndarray]) -> None:
         path = run_format.checkpoint_path(self.best, manifest["step"])
-        if _marker(self.best).get("holds") != "best" and run_format.list_checkpoints(self.best):
+        if not self._owns_best():
             raise FileExistsError(f"{self.best} holds another run, where the best weights go.")
-        with _explained(path):
+        with atomic.naming(path, _INTACT):
             path.parent.mkdir(parents=True, exist_ok=True)
-            _mark(self.best, {"holds": "best"})
-            run_format.write_checkpoint(path, {**manifest, "positions": []}, arrays, {})
+        _mark(self.best, {"holds": "best"})
+        with atomic.naming(path, _INTACT):
+            run_format.write_checkpoint(path, manifest, arrays)
         self._prune_best()
+
+    def _owns_best(self) -> bool:
+        """Whether the place of the best weights is free of another run's checkpoints."""
+        return _holds_best(self.best) is not False or not run_format.list_checkpoints(self.best)
 
     def _prune_best(self) -> None:
         """Keeps the newest best weights, and those that were best at a checkpoint that is kept."""
-        if _marker(self.best).get("holds") != "best":
+        if not self._owns_best():
             return
         bests = run_format.list_checkpoints(self.best)
         needed = set(bests[:1])
@@ -164,11 +181,24 @@ class RunDirectory:
             path.unlink()
 
 
+def _holds_best(folder: Path) -> bool | None:
+    """Whether a folder holds best weights and not a run, or None if nothing in it tells."""
+    if marker := _marker(folder):
+        return marker.get("holds") == "best"
+    for path in run_format.list_checkpoints(folder):
+        with (
+            contextlib.suppress(run_format.DamagedError, FileNotFoundError),
+            contextlib.closing(run_format.Checkpoint(path)) as file,
+        ):
+            return "best" in file.manifest
+    return None
+
+
 def _marker(folder: Path) -> Manifest:
     """Returns the folder's run.json, or nothing if it has none that a run wrote."""
     try:
         marker = json.loads((folder / run_format.MARKER).read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return marker if isinstance(marker, dict) and isinstance(marker.get("format"), int) else {}
 
@@ -176,15 +206,3 @@ def _marker(folder: Path) -> Manifest:
 def _mark(folder: Path, facts: Mapping[str, object]) -> None:
     content = json.dumps({"format": run_format.FORMAT, **facts})
     atomic.write_bytes(folder / run_format.MARKER, content.encode())
-
-
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"Cannot write {path}: {error.strerror}. The earlier checkpoints are intact, and "
-            "running again resumes from the newest.",
-        ) from error

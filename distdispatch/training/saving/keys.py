@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from distdispatch.run_format import Manifest, Record
 
 _NUMBER = re.compile(r"_\d+(?=/|_|$)")
+# An idle optimizer is one that an earlier phase used, and that a later one may take up again.
+OPTIMIZER_ROLES = ("optimizer", "idle_optimizer")
 
 
 def keys_of(records: Sequence[Record], models: Sequence[Manifest]) -> list[str]:
@@ -40,12 +42,17 @@ def model_keys(records: Sequence[Record], models: Sequence[Manifest]) -> Iterato
 
 
 def is_learning_rate(record: Record) -> bool:
-    return record["role"] == "optimizer" and record["name"].endswith("/learning_rate")
+    return record["role"] in OPTIMIZER_ROLES and record["name"].endswith("/learning_rate")
+
+
+def kind_of(optimizer_class: type) -> str:
+    """Names the update rule, which gives the slots their meaning. AdamW's is Adam's."""
+    return next(c.__name__ for c in optimizer_class.__mro__ if "update_step" in vars(c))
 
 
 def _unplaced(record: Record) -> str:
     name = _NUMBER.sub("", record["name"])
-    if record["role"] != "model":
+    if record["role"] not in ("model", "captured"):
         # The rest comes from the name scope that the variable happened to be made in.
         name = re.split("[/_]", name)[-1]
     return f"{record['role']}/{record['entry'] or ''}//{name}"

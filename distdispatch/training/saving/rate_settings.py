@@ -1,7 +1,7 @@
 """Tells a learning rate that the program set from one that a callback set.
 
 A program that is started again sets its rates again. If they are the rates that it set before, the
-run goes on with the checkpoint's, which a callback may have changed. Any other rate is a new wish.
+run goes on with the checkpoint's, which a callback may have changed. Any other rate is used.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Setting(NamedTuple):
 
 
 class SavedRate(NamedTuple):
-    """A checkpoint's rate. Format 1 does not have the `settings` that led to it."""
+    """A checkpoint's rate. `settings` led to it, and is None if that is not known."""
 
     value: float
     settings: list[Setting] | None
@@ -32,20 +32,20 @@ class Rate:
     def __init__(self, variable: tf.Variable, step: int) -> None:
         self.variable = variable
         self.saved: SavedRate | None = None
-        self._left = self._value()
-        self.settings = [Setting(step, None, self._left)]
+        self._remembered = self._value()
+        self.settings = [Setting(step, None, self._remembered)]
 
-    def take_over(self, step: int) -> None:
-        """Notes what the program has done to the rate since `leave`."""
-        if self._value() != self._left:
-            self.settings.append(Setting(step, self._left, self._value()))
-            self.leave()
+    def note_programs_change(self, step: int) -> None:
+        """Notes what the program has done to the rate since `remember`."""
+        if self._value() != self._remembered:
+            self.settings.append(Setting(step, self._remembered, self._value()))
+            self.remember()
 
-    def leave(self) -> None:
-        self._left = self._value()
+    def remember(self) -> None:
+        self._remembered = self._value()
 
     def rewind(self, step: int) -> None:
-        """Shows the program the rate that it saw at `step`, since it may scale that rate."""
+        """Sets the rate to what it was at `step`, since the program may go on to scale it."""
         if self.saved is not None and self._is_repeated(self.saved):
             seen = [s.before for s in self.saved.settings or () if step and s.step == step]
             self._set(next((rate for rate in seen if rate is not None), self.saved.value))
@@ -76,4 +76,4 @@ class Rate:
 
     def _set(self, value: float) -> None:
         write(self.variable, value)
-        self._left = value
+        self._remembered = value

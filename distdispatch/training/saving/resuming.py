@@ -1,20 +1,20 @@
-"""Hands a checkpoint's variables to a program that is started again from the top.
+"""Restores a checkpoint's variables in a program that is started again from the top.
 
 Such a program first repeats what it did before the checkpoint: its calls of `train` have nothing
 left to do, and it freezes, compiles and enables LoRA in between. Each variable gets its value when
-it appears, and what is still amiss is judged only before the first new step.
+it appears, and what still does not fit is judged only before the first new step.
 """
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
 from distdispatch.run_format import Record
 from distdispatch.text import listing
-from distdispatch.training.saving.changes import Changes
 from distdispatch.training.saving.directory import Saved
-from distdispatch.training.saving.keys import is_learning_rate
+from distdispatch.training.saving.keys import OPTIMIZER_ROLES, is_learning_rate
+from distdispatch.training.saving.phases import Phases
 from distdispatch.training.saving.rate_settings import SavedRate, Setting
 from distdispatch.training.saving.variables import Inventory, in_words, layout
 
@@ -24,119 +24,145 @@ _REPEAT_IT = (
 )
 
 
+def difference(saved: Sequence[Record], present: Sequence[Record]) -> str | None:
+    """Says how the saved models differ from the present ones, apart from what may come later."""
+    before, here = _of_models(saved), _of_models(present)
+    for key in [*(key for key in here if key in before), *before, *here]:
+        then, now = before.get(key), here.get(key)
+        if then and now and layout(then) == layout(now):
+            continue
+        if (then and now) or not _may_come_late(then or here[key]):
+            return f"it has {in_words(then)} where this run has {in_words(now)}"
+    return None
+
+
 class Resumption:
     """Lasts from opening a checkpoint to the first step after it."""
 
-    def __init__(self, saved: Saved, changes: Changes) -> None:
-        self.saved = saved
-        self.step: int = saved.manifest["step"]
-        self._changes = changes
+    def __init__(self, saved: Saved, phases: Phases) -> None:
+        self._saved, self._phases = saved, phases
+        self._step: int = saved.manifest["step"]
         self._records = saved.records
         self._indices = {r["key"]: index for index, r in enumerate(self._records)}
-        self._optimizers = saved.manifest.get("optimizers", {})
+        self._optimizers = phases.saved["optimizers"]
         self._restored: dict[str, tf.Variable] = {}
 
-    def difference(self, inventory: Inventory) -> str | None:
-        """Says how the saved models differ from these, apart from what may be added later."""
-        saved, here = _of_models(self._records), _of_models(inventory.records)
-        for key in [*(key for key in here if key in saved), *saved, *here]:
-            then, now = saved.get(key), here.get(key)
-            if then and now and layout(then) == layout(now):
-                continue
-            if (then and now) or not _may_come_late(then or here[key]):
-                return f"it has {in_words(then)} where this run has {in_words(now)}"
-        return None
-
-    def hand_out(self, inventory: Inventory) -> None:
+    def restore_new_variables(self, inventory: Inventory) -> None:
         """Restores the variables and optimizers that have appeared since the last call."""
-        if difference := self.difference(inventory):
-            raise ValueError(f"{self.saved.path} does not fit the models: {difference}.")
-        optimizers = {entry for entry in inventory.optimized if self._is_saved(entry, inventory)}
-        places = self._claim(
-            inventory, lambda record: record["role"] != "optimizer" or record["entry"] in optimizers
-        )
-        rates = {i: places.pop(i) for i in list(places) if is_learning_rate(inventory.records[i])}
-        inventory.assign(self.saved.values(places))
-        for index, value in self.saved.values(rates):
-            settings = self._records[rates[index]].get("settings")
-            rate = self._changes.rates[id(inventory.variables[index])]
+        if cause := difference(self._records, inventory.records):
+            raise ValueError(f"{self._saved.path} does not fit the models: {cause}.")
+        owners = {_owner(r) for r in inventory.records if r["role"] in OPTIMIZER_ROLES}
+        fitting = {owner for owner in owners if self._has_state_of(*owner, inventory)}
+
+        def is_wanted(record: Record) -> bool:
+            if record["role"] == "captured":
+                return self._is_same_captured(record)
+            return record["role"] not in OPTIMIZER_ROLES or _owner(record) in fitting
+
+        indices = self._take_new(inventory, is_wanted)
+        rates = {i: indices.pop(i) for i in list(indices) if is_learning_rate(inventory.records[i])}
+        inventory.assign(self._saved.values(indices))
+        for index, value in self._saved.values(rates):
+            settings = self._records[rates[index]]["settings"]
+            rate = self._phases.rates[id(inventory.variables[index])]
             rate.saved = SavedRate(float(value), settings and [Setting(*s) for s in settings])  # type: ignore[arg-type]
-            rate.rewind(self._changes.step)
+            rate.rewind(self._phases.step)
 
-    def hand_out_weights(self, inventory: Inventory) -> None:
-        """Restores the new weights that fit. Any that do not are for `hand_out` to refuse."""
+    def restore_new_weights(self, inventory: Inventory) -> None:
+        """Restores the new weights that fit. `restore_new_variables` refuses any that do not."""
+        inventory.assign(self._saved.values(self._take_new(inventory, self._has_same_layout)))
 
-        def fits(record: Record) -> bool:
-            return layout(record) == layout(self._records[self._indices[record["key"]]])
+    def skip_to(self, step: int) -> None:
+        """Stands in for the steps up to `step`, which the checkpoint already has.
 
-        inventory.assign(self.saved.values(self._claim(inventory, fits)))
-
-    def hand_out_again(self, inventory: Inventory) -> None:
-        """Undoes what the program did to the weights between its phases, such as `restore_best`.
-
-        The checkpoint has that already, and the steps after it.
+        That undoes what the program did to the weights before them, such as `load_weights` or
+        `restore_best`: the checkpoint has that too.
         """
-        for key in _of_models(inventory.records):
-            self._restored.pop(key, None)
-        self.hand_out(inventory)
+        for rate in self._phases.rates.values():
+            rate.rewind(step)
+        inventory = self._phases.inventory()
+        for record in inventory.records:
+            if record["role"] not in OPTIMIZER_ROLES:
+                self._restored.pop(record["key"], None)
+        self.restore_new_variables(inventory)
 
-    def finish(self, inventory: Inventory, has_callbacks: bool) -> list[str]:
-        """Settles the variables for the first new step. Returns the entries that go on as saved.
+    def finish(self, has_callbacks: bool) -> None:
+        """Settles the variables for the first new step.
 
         Raises:
             ValueError: The program has not repeated a change that the checkpoint depends on.
         """
+        phases, inventory = self._phases, self._phases.inventory()
         here = _of_models(inventory.records)
         for key, record in _of_models(self._records).items():
             if key not in here:
                 raise ValueError(
-                    f"{self.saved.path} has {in_words(record)}, which the model lacks. It was "
+                    f"{self._saved.path} has {in_words(record)}, which the model lacks. It was "
                     f"added during the run, as by enable_lora. {_REPEAT_IT}"
                 )
-        restored = [entry for entry in inventory.optimized if self._is_saved(entry, inventory)]
+        restored = [e for e in inventory.optimized if self._has_state_of("optimizer", e, inventory)]
         self._judge_optimizers([e for e in inventory.optimized if e not in restored], inventory)
-        if self._changes.step < self.step:
+        self._mention_changed_captured(inventory.records)
+        if phases.step < self._step:
             self._mention_changed_layers(here.values())
-            if self._changes.step:
-                self.hand_out_again(inventory)
-        self.hand_out(inventory)
-        for rate in self._changes.rates.values():
-            rate.go_on(self.step, has_callbacks)
-        generations = self._changes.generations
-        generations.update({e: max(n, self._generation(e)) for e, n in generations.items()})
-        return restored
+            self.skip_to(self._step)
+        else:
+            self.restore_new_variables(inventory)
+        for rate in phases.rates.values():
+            rate.go_on(self._step, has_callbacks)
+        for entry, generation in phases.generations.items():
+            phases.generations[entry] = max(generation, self._optimizers[entry]["generation"])
+        self._mention_changed_rates(restored)
 
-    def _claim(self, inventory: Inventory, is_wanted: Callable[[Record], bool]) -> dict[int, int]:
+    def _take_new(
+        self, inventory: Inventory, is_wanted: Callable[[Record], bool]
+    ) -> dict[int, int]:
         """Returns `{index here: saved index}` for the variables that are yet to be restored."""
-        places = {}
+        indices = {}
         for index, record in enumerate(inventory.records):
             key, variable = record["key"], inventory.variables[index]
             is_new = key in self._indices and self._restored.get(key) is not variable
             if is_new and is_wanted(record):
-                places[index] = self._indices[key]
+                indices[index] = self._indices[key]
                 self._restored[key] = variable
-        return places
+        return indices
 
-    def _generation(self, entry: str) -> int:
-        return int(self._optimizers[entry]["generation"]) if self._optimizers else 0
+    def _saved_record(self, record: Record) -> Record:
+        return self._records[self._indices[record["key"]]]
 
-    def _is_saved(self, entry: str, inventory: Inventory) -> bool:
-        """Whether the entry's optimizers can be the ones whose state the checkpoint has."""
-        if self._changes.generations[entry] > self._generation(entry):
-            return False
-        if self._optimizers and self._optimizers[entry]["variables"] != inventory.optimized[entry]:
-            return False
-        return _slots(self._records, entry) == _slots(inventory.records, entry)
+    def _has_same_layout(self, record: Record) -> bool:
+        return layout(record) == layout(self._saved_record(record))
+
+    def _is_same_captured(self, record: Record) -> bool:
+        """One that appears after the checkpoint's step belongs to a later phase."""
+        starts_alike = record.get("initial") == self._saved_record(record).get("initial")
+        return self._phases.step < self._step and self._has_same_layout(record) and starts_alike
+
+    def _has_state_of(self, role: str, entry: str, inventory: Inventory) -> bool:
+        """Whether the optimizers under `entry` can be the ones whose state the checkpoint has."""
+        if role == "optimizer":
+            saved = self._optimizers[entry]
+            if self._phases.generations[entry] > saved["generation"]:
+                return False
+            if saved["variables"] not in (None, inventory.optimized[entry]):
+                return False
+        then, now = _slots(self._records, role, entry), _slots(inventory.records, role, entry)
+        return then.keys() == now.keys() and all(
+            layout(then[key]) == layout(record) and then[key]["kind"] in (None, record["kind"])
+            for key, record in now.items()
+        )
 
     def _judge_optimizers(self, entries: list[str], inventory: Inventory) -> None:
-        generations = self._changes.generations
-        if behind := [entry for entry in entries if generations[entry] < self._generation(entry)]:
+        """Refuses, or warns of, the entries whose optimizers are not the checkpoint's."""
+        ahead = {
+            e: self._phases.generations[e] - self._optimizers[e]["generation"] for e in entries
+        }
+        if behind := [entry for entry in entries if ahead[entry] < 0]:
             raise ValueError(
-                f"{listing(behind)} had been compiled again by step {self.step}, and now has "
+                f"{listing(behind)} had been compiled again by step {self._step}, and now has "
                 f"another optimizer or other layers to train. {_REPEAT_IT} Or start a new "
                 "directory from this one, with init_from."
             )
-        changed = [e for e in entries if generations[e] == self._generation(e)]
         # A restored optimizer may since have taken on unfrozen layers, or passed to the next entry
         # that shares it. It has its state all the same.
         restored = set(map(id, self._restored.values()))
@@ -144,11 +170,12 @@ class Resumption:
         for record, variable in zip(inventory.records, inventory.variables, strict=True):
             if record["role"] == "optimizer":
                 has_state.setdefault(record["entry"], id(variable) in restored)
-        if changed := [entry for entry in changed if not has_state.get(entry, True)]:
+        if changed := [e for e in entries if ahead[e] == 0 and not has_state.get(e, True)]:
             _logger.warning(
                 "The optimizer of %s is of another kind than at step %d, or trains other layers, "
                 "so its state starts afresh.",
-                *(listing(changed), self.step),
+                listing(changed),
+                self._step,
             )
 
     def _mention_changed_layers(self, records: Iterable[Record]) -> None:
@@ -165,16 +192,53 @@ class Resumption:
                 listing(changed),
             )
 
+    def _mention_changed_captured(self, records: Iterable[Record]) -> None:
+        for record in records:
+            if "initial" in record and record["key"] in self._indices:
+                then = self._saved_record(record).get("initial", record["initial"])
+                if then != record["initial"]:
+                    _logger.warning(
+                        "The program now starts the variable %r at %.5g and not at %.5g, so it "
+                        "does not get the checkpoint's value.",
+                        record["name"],
+                        record["initial"],
+                        then,
+                    )
+
+    def _mention_changed_rates(self, entries: Sequence[str]) -> None:
+        had, has = self._phases.saved["learning_rates"], self._phases.learning_rates()
+        changed: dict[tuple[str, str], list[str]] = {}
+        for entry in entries:
+            if entry in had and entry in has:
+                now, then = _rate_in_words(has[entry]), _rate_in_words(had[entry])
+                if now != then:
+                    changed.setdefault((now, then), []).append(entry)
+        for (now, then), names in changed.items():
+            _logger.warning(
+                "The learning rate of %s is now %s, as the program says; the checkpoint had %s.",
+                listing(names),
+                now,
+                then,
+            )
+
 
 def _of_models(records: Iterable[Record]) -> dict[str, Record]:
     return {record["key"]: record for record in records if record["role"] in ("model", "seed")}
 
 
-def _slots(records: Iterable[Record], entry: str) -> dict[str, tuple[list[int], str]]:
+def _owner(record: Record) -> tuple[str, str]:
+    return record["role"], record["entry"] or ""
+
+
+def _slots(records: Iterable[Record], role: str, entry: str) -> dict[str, Record]:
     """An optimizer has no variable for its rate under a schedule, so the rate is left out."""
-    own = [r for r in records if r["role"] == "optimizer" and r["entry"] == entry]
-    return {record["key"]: layout(record) for record in own if not is_learning_rate(record)}
+    return {r["key"]: r for r in records if _owner(r) == (role, entry) and not is_learning_rate(r)}
 
 
 def _may_come_late(record: Record) -> bool:
     return record.get("late", False) or record["name"].rpartition("/")[2].startswith("lora_")
+
+
+def _rate_in_words(rate: float | dict[str, float]) -> str:
+    parts = rate.values() if isinstance(rate, dict) else [rate]
+    return " and ".join(f"{part:.5g}" for part in parts)

@@ -1,7 +1,7 @@
 """Every variable that a run has at one moment, with the records that a checkpoint keeps of them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -13,7 +13,7 @@ from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices import batches, scopes
 from distdispatch.run_format import Manifest, Record
 from distdispatch.step.tasks import Task, unique
-from distdispatch.training.saving.keys import keys_of
+from distdispatch.training.saving.keys import keys_of, kind_of
 
 Variable: TypeAlias = "tf.Variable | keras.Variable"
 
@@ -29,9 +29,20 @@ class Inventory:
     """
 
     def __init__(
-        self, tasks: Sequence[Task], seeds: keras.random.SeedGenerator | None = None
+        self,
+        tasks: Sequence[Task],
+        seeds: keras.random.SeedGenerator | None = None,
+        earlier_optimizers: Mapping[str, keras.Optimizer] | None = None,
+        captured: Iterable[tuple[str, Variable]] = (),
     ) -> None:
-        """Without `seeds`, lists the models' weights alone."""
+        """Lists each variable once, under the first role that it has.
+
+        Args:
+            tasks: The entries.
+            seeds: The run's own generator. Without it, the models' weights alone are listed.
+            earlier_optimizers: Those that the entries have had, each under a lasting name.
+            captured: The variables that the entries' code reads, each with the code's name for it.
+        """
         self.variables: list[tf.Variable] = []
         self.records: list[Record] = []
         self.models: list[Manifest] = []
@@ -50,6 +61,10 @@ class Inventory:
         if seeds is not None:
             optimized = {task.name: self._add_optimizers(task) for task in tasks}
             self._add(seeds.state, "seed", None)
+        for label, optimizer in (earlier_optimizers or {}).items():
+            self._add_optimizer(optimizer, "idle_optimizer", label)
+        for name, variable in captured:
+            self._add(variable, "captured", None, name)
         for record, key in zip(self.records, keys_of(self.records, self.models), strict=True):
             record["key"] = key
         self.optimized = {
@@ -94,9 +109,15 @@ class Inventory:
             for member in optimizers_compat.family(optimizer):
                 if self.index_of(member.variables[0]) is None:
                     optimized += map(self.index_of, optimizers_compat.optimized_variables(member))
-                    for variable in member.variables:
-                        self._add(variable, "optimizer", task.name)
+                    self._add_optimizer(member, "optimizer", task.name)
         return [index for index in dict.fromkeys(optimized) if index is not None]
+
+    def _add_optimizer(self, optimizer: keras.Optimizer, role: str, owner: str) -> None:
+        first = len(self.records)
+        for variable in optimizer.variables:
+            self._add(variable, role, owner)
+        for record in self.records[first:]:
+            record["kind"] = kind_of(type(optimizer))
 
     def _add(
         self, variable: Variable, role: str, entry: str | None, name: str | None = None
@@ -154,8 +175,8 @@ def checked(records: Sequence[Record], values: Iterable[np.ndarray]) -> Iterator
     """
     for record, value in zip(records, values, strict=True):
         is_odd = "float" in record["dtype"] and not np.isfinite(value).all()
-        # A mask may hold -inf, and a callback whatever it likes.
-        if is_odd and record["role"] != "callback" and (record["trained"] or np.isnan(value).any()):
+        # A mask may hold -inf, and a variable that the code only refers to may hold anything.
+        if is_odd and record["role"] != "captured" and (record["trained"] or np.isnan(value).any()):
             raise FloatingPointError(
                 f"Variable {record['name']!r} of entry {record['entry']!r} is not finite. "
                 "No checkpoint is replaced. Try a lower learning rate or gradient clipping."

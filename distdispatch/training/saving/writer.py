@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import numpy as np
 
-from distdispatch.training.signals import wait_for
+from distdispatch.daemon import wait_for
 
 
 class Writer:

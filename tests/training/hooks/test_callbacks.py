@@ -60,6 +60,25 @@ def test_a_window_that_is_cut_weighs_its_parts_by_their_examples():
     assert cut.gradient_norms == pytest.approx(whole.gradient_norms)
 
 
+def test_a_callbacks_auc_is_that_of_all_its_steps_whatever_cuts_them(mode, tmp_path):
+    def classifier():
+        metrics = [keras.metrics.AUC(from_logits=True, name="auc")]
+        return heads(lambda: keras.optimizers.SGD(0.0), names="a", metrics=metrics)
+
+    class Noting(dd.Callback):
+        def __call__(self, report):
+            seen.append(report.metrics["a"]["auc"])
+
+    labels, seen = np.float32(Y > 0), []
+    for until in (1, 4):
+        models = built(mode["strategy"], classifier)
+        data = dataset((X, labels), 3)
+        trainer = dd.Trainer(models, data, steps_per_loop=3, directory=tmp_path, **mode)
+        trainer.train(until, callbacks=[Noting(every=4)])
+    expected = keras.metrics.AUC(from_logits=True)(labels, classifier()["a"](X))
+    assert seen == pytest.approx([float(expected)])
+
+
 def test_a_second_phase_does_not_get_the_state_of_the_first_phases_callback(tmp_path):
     def program(until):
         trainer, _ = run_of(tmp_path, one_head)

@@ -129,11 +129,53 @@ def test_what_cannot_work_says_so_at_the_start(tmp_path, caplog):
         (callbacks.ModelCheckpoint(tmp_path / "a.keras", save_freq=5), "cannot count batches"),
         (callbacks.EarlyStopping(), "does not validate"),
         (callbacks.ReduceLROnPlateau("loss"), "follows a schedule"),
+        (callbacks.LambdaCallback(on_train_batch_end=print), "'on_train_batch_end' of Lambda"),
     ]:
         with pytest.raises(ValueError, match=message):
             trainer.train(5, callbacks=[callback])
-    trainer.train(0, callbacks=[callbacks.LambdaCallback(on_train_batch_end=print)])
-    assert "'on_train_batch_end' of LambdaCallback will never run" in caplog.text
+    with pytest.raises(ValueError, match="nothing would be saved"):
+        run_of()[0].train(5, callbacks=[callbacks.ModelCheckpoint(tmp_path / "a.keras")])
     assert trainer.step == 0
     with pytest.raises(ValueError, match=r"names nothing. Choose from 'a/loss'"):
         trainer.train(5, callbacks=[callbacks.EarlyStopping("a/accuracy")])
+
+
+@pytest.mark.slow
+def test_an_appended_csv_has_each_epoch_once_after_a_kill_in_any_phase(tmp_path, no_rescue):
+    def program(*others):
+        trainer, _ = run_of(tmp_path / "run", one_head, steps_per_loop=2)
+        for until in (4, 8):
+            trainer.train(until, callbacks=[callbacks.CSVLogger(log, append=True), *others])
+
+    log = tmp_path / "log.csv"
+    log.write_text("epoch,a/loss,loss\n7,1,1\n")
+    for step in (2, 6):
+        with pytest.raises(Crash):
+            program(crash_at(step))
+    program()
+    assert [row.split(",")[0] for row in log.read_text().split()] == ["epoch", *"70123"]
+
+
+def test_names_stay_text_in_a_csv_header_and_a_full_disk_names_the_file(tmp_path):
+    models = dict(zip(["=1+1", " @a\x1b\n"], heads().values(), strict=True))
+    trainer = dd.Trainer(models, BATCHES, policy=dd.policies.cycle(), steps_per_loop=2)
+    trainer.train(2, callbacks=[callbacks.CSVLogger(tmp_path / "log.csv")])
+    header, row = csv.reader((tmp_path / "log.csv").read_text().splitlines())
+    assert header == ["epoch", "' @a\\x1b\\n/loss", "'=1+1/loss", "loss"] and "NA" not in row
+    (tmp_path / "full.csv").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"full\.csv: No space"):
+        trainer.train(4, callbacks=[callbacks.CSVLogger(tmp_path / "full.csv")])
+
+
+def test_an_array_that_a_callback_changes_in_place_resumes(tmp_path):
+    class Counting(callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.epochs = np.zeros(2)
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.epochs += 1
+
+    for until in (2, 3):
+        run_of(tmp_path, one_head, steps_per_loop=1)[0].train(until, callbacks=[c := Counting()])
+    assert c.epochs.tolist() == [3, 3]

@@ -3,6 +3,7 @@ import math
 import shutil
 
 import keras
+import numpy as np
 import pytest
 
 import distdispatch as dd
@@ -95,13 +96,13 @@ def test_a_kill_takes_the_best_back_to_that_of_the_checkpoint(tmp_path, no_rescu
         trainer.restore_best()
 
 
-def test_a_full_disk_leaves_the_earlier_best_whole_and_the_validation_owed(tmp_path, monkeypatch):
+def test_a_full_disk_keeps_the_earlier_best_and_the_validation_pending(tmp_path, monkeypatch):
     def fill_disk(arrays):
         yield next(iter(arrays))
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    def write(path, manifest, arrays, positions, write=run_format.write_checkpoint):
-        write(path, manifest, fill_disk(arrays) if "best" in manifest else arrays, positions)
+    def write(path, manifest, arrays, write=run_format.write_checkpoint):
+        write(path, manifest, fill_disk(arrays) if "best" in manifest else arrays)
 
     trainer, models = scripted(tmp_path, [1, 2])
     trainer.train(2)
@@ -113,6 +114,51 @@ def test_a_full_disk_leaves_the_earlier_best_whole_and_the_validation_owed(tmp_p
     dd.load_into(fresh["a"], tmp_path / "best")
     assert_identical(weights_of(fresh), expected)
     assert scripted(tmp_path, [1, 2])[0].train(4).best["step"] == 4
+
+
+def cut_short(best):
+    for path in best.glob("checkpoints/*"):
+        path.write_bytes(path.read_bytes()[:500])
+
+
+@pytest.mark.parametrize(
+    "damage, best_step",
+    [
+        (lambda best: (best / "run.json").write_text(""), 2),
+        pytest.param(lambda best: (best / "run.json").unlink(), 2, marks=pytest.mark.slow),
+        (cut_short, 6),
+        pytest.param(shutil.rmtree, 6, marks=pytest.mark.slow),
+    ],
+)
+def test_a_damaged_best_costs_no_run_and_is_not_reported(damage, best_step, tmp_path):
+    scores = [5, 1, 4, 3, 9]
+    scripted(tmp_path, scores)[0].train(4)
+    damage(tmp_path / "best")
+    trainer, _ = scripted(tmp_path, scores)
+    assert (trainer.train(4).best is None) == (best_step > 4)
+    assert trainer.train(8).best == trainer.restore_best()
+    assert trainer.restore_best()["step"] == best_step and trainer.train(10).best["step"] == 10
+
+
+class Augmented:
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __iter__(self):
+        yield HELD_OUT[0][0] + np.random.default_rng().random(3, "float32"), self.labels
+
+
+def test_a_best_stands_on_the_same_rows_and_falls_on_others(tmp_path, caplog):
+    def best_on(data):
+        validation = dd.Validation(data, every=2)
+        trainer, _ = run_of(tmp_path, one_head, validation=validation)
+        return trainer.train(2).best
+
+    x, y = HELD_OUT[0]
+    assert best_on(HELD_OUT) == best_on([(x[4:], y[4:]), (x[3::-1], y[3::-1])]) is not None
+    assert best_on(Augmented(y)) is not None and "afresh" not in caplog.text
+    assert best_on([(x, y[::-1])]) is None and "validation data has changed" in caplog.text
+    assert best_on(Augmented(y + 1)) is None
 
 
 def test_a_misspelt_monitor_loses_neither_the_steps_nor_the_validation(tmp_path):

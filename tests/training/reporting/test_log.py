@@ -1,8 +1,6 @@
-import gc
 import json
 import math
 import shutil
-import threading
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -10,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distdispatch as dd
 from distdispatch.training.reporting.log import History, read_lines
 from tests.processes import ROOT
+from tests.training.runs import one_head, run_of
 
 FIGURES = {
     "evaluation": {"a/b": {"accuracy": 0.75, "f1": [0.5, 1.0]}},
@@ -27,7 +26,7 @@ def add(history, step, **figures):
     history.add(report, {"a/b": 2.0 * step, "c": 2.0 * step}, 7.0)
 
 
-def test_a_log_of_the_first_release_goes_on_with_every_figure_of_the_report(tmp_path):
+def test_a_log_of_version_1_goes_on_with_every_figure_of_the_report(tmp_path):
     old = shutil.copy(ROOT / "tests/samples/run-v1/metrics.jsonl", tmp_path)
     history = History(tmp_path)
     history.rewind(10)
@@ -64,8 +63,39 @@ def test_tensorboard_gets_each_scalar_and_forgets_the_steps_that_a_resume_repeat
     assert [line["step"] for line in read_lines(tmp_path)] == [10, 20]
 
 
-def test_a_forgotten_log_leaves_no_thread(tmp_path):
-    before = set(threading.enumerate())
-    History(tmp_path).rewind(0)
-    gc.collect()
-    assert set(threading.enumerate()) <= before
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"evaluation": None},
+        {"best": {"step": 1}},
+        {"metrics": {"m": 1.0}},
+        {"metrics": {"m": {"loss": [1.0]}}},
+        {"counts": {"m": "1"}},
+        {"step": 10**400},
+        {"time": 1e300},
+        {"cosines": {"m": []}},
+    ],
+)
+def test_a_line_of_another_shape_is_left_out(edit, tmp_path, caplog):
+    line = {"step": 1, "steps_per_second": 1.0, "counts": {"m": 1}, "metrics": {"m": {"loss": 1.0}}}
+    texts = [json.dumps(line | edit), json.dumps(line), "[" * 100_000, ""]
+    (tmp_path / "metrics.jsonl").write_text("\n".join(texts))
+    assert list(read_lines(tmp_path)) == [line] and "Left out 2" in caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["metrics.jsonl", "tensorboard/*"])
+def test_a_full_disk_names_the_file_and_a_resume_logs_each_step_once(pattern, tmp_path):
+    def fill_disk(report):
+        [path] = files[:] = list(tmp_path.glob(pattern))
+        path.rename(tmp_path / "kept")
+        path.symlink_to("/dev/full")
+
+    files = []
+    with pytest.raises(OSError, match="No space") as failure:
+        run_of(tmp_path, one_head, steps_per_loop=2)[0].train(6, callbacks=[fill_disk])
+    assert str(files[0]) in str(failure.value)
+    (tmp_path / "kept").replace(files[0])
+    run_of(tmp_path, one_head, steps_per_loop=2)[0].train(6)
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [line["step"] for line in read_lines(tmp_path)] == [2, 4, 6]
+    assert [event.step for event in board.Scalars("a/loss")] == [2, 4, 6]

@@ -1,17 +1,21 @@
 """The lock, and writes that go wrong or are interrupted."""
 
 import errno
+import json
 import os
+import shutil
 import signal
 import socket
 import threading
 import time
+import zipfile
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from distdispatch import run_format
+from distdispatch.training.reporting.standing import read_standing
 from distdispatch.training.saving import checkpoints, variables
 from tests.toys import assert_identical, heads, state_of
 from tests.training.runs import logged, one_head, run_of
@@ -22,13 +26,13 @@ def on_write(monkeypatch):
     """Makes all writes background ones. Returns a list of functions to call, one in each write."""
     actions, write = [], run_format.write_checkpoint
 
-    def disturbed(path, manifest, arrays, positions):
+    def disturbed(path, manifest, arrays):
         def values():
             if actions:
                 actions.pop(0)()
             yield from arrays
 
-        write(path, manifest, values(), positions)
+        write(path, manifest, values())
 
     monkeypatch.setattr(checkpoints, "BACKGROUND_BYTES", 0)
     monkeypatch.setattr(run_format, "write_checkpoint", disturbed)
@@ -59,6 +63,33 @@ def test_a_run_that_has_lost_its_marker_is_resumed(tmp_path):
     assert [line["step"] for line in logged(tmp_path)] == [2, 3] and (
         tmp_path / "run.json"
     ).exists()
+
+
+def test_a_checkpoint_with_any_bad_manifest_is_a_damaged_one(tmp_path, caplog):
+    run_of(tmp_path / "good", one_head, checkpoint_every=1)[0].train(2)
+    with zipfile.ZipFile(run_format.list_checkpoints(tmp_path / "good")[0]) as file:
+        members = {name: file.read(name) for name in file.namelist()}
+    good = json.loads(members["manifest.json"])
+    edits = [
+        {"format": "3"},
+        {"format": 2},
+        {"counts": []},
+        {"metrics": {"a": 1}},
+        {"variables": good["variables"][:1]},
+        {"variables": [record | {"dtype": "object"} for record in good["variables"]]},
+        {"state": None},
+        *({"state": good["state"] | {name: [1]}} for name in good["state"]),
+    ]
+    texts = ["not JSON", "{}", "[]", "[" * 100_000, *(json.dumps(good | edit) for edit in edits)]
+    models = one_head()
+    for number, text in enumerate(texts):
+        directory = shutil.copytree(tmp_path / "good", tmp_path / str(number))
+        with zipfile.ZipFile(run_format.list_checkpoints(directory)[0], "w") as file:
+            for name, content in (members | {"manifest.json": text}).items():
+                file.writestr(name, content)
+        caplog.clear()
+        assert read_standing(directory, []).entries["a"].picks in (1, 2)
+        assert run_of(directory, lambda: models)[0].step == 1 and "is damaged" in caplog.text
 
 
 def test_steps_go_on_during_a_write_which_holds_the_values_of_its_own_step(tmp_path, on_write):

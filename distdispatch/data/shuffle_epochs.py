@@ -12,7 +12,7 @@ from distdispatch.data.pipeline import Pipeline, Stage, is_unseeded
 # Reading a count takes time for each slot of the shuffle's buffer: about a second at this size.
 _LARGEST_BUFFER_ASKED = 1 << 16
 
-# Whoever fills a cache decides its order, so every reader starts the shuffles behind it alike.
+# The reader that fills a cache fixes its order, so all readers start its shuffles at one epoch.
 _cached_epochs: weakref.WeakKeyDictionary[Stage, int] = weakref.WeakKeyDictionary()
 
 
@@ -35,13 +35,13 @@ class EpochCounter:
 
 
 def first_epochs(pipeline: Pipeline) -> list[int]:
-    """Where a new reader starts each shuffle: where an iterator that was opened now would."""
+    """Returns the epoch at which an iterator that was opened now would start each shuffle."""
     late = pipeline.late_shuffles()
     epochs = []
     for shuffle in pipeline.shuffles:
         epoch = _cached_epochs.get(shuffle)
         if epoch is None:
-            epoch = _take_turn(shuffle) + (shuffle in late)
+            epoch = _next_epoch(shuffle) + (shuffle in late)
         if shuffle in pipeline.cached:
             _cached_epochs[shuffle] = epoch
         epochs.append(epoch)
@@ -62,7 +62,7 @@ def rewind_cached(pipeline: Pipeline) -> None:
             EpochCounter(shuffle).set(_cached_epochs[shuffle])
 
 
-def _take_turn(shuffle: Stage) -> int:
+def _next_epoch(shuffle: Stage) -> int:
     slots = data_compat.settings_of(shuffle)["buffer_size"]
     if is_unseeded(shuffle) or slots > _LARGEST_BUFFER_ASKED:
         return 0

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import stateful, strategies
 
 import distdispatch as dd
+from distdispatch import run_format
 from tests.toys import assert_identical, built, heads, state_of, strategy_of, weights_of
 from tests.training.runs import HELD_OUT, one_head, run_of, shuffled
 
@@ -166,6 +167,77 @@ def test_another_optimizer_starts_afresh_on_the_saved_weights(tmp_path, caplog):
     assert_identical(weights_of(models), weights_of(expected))
     trainer.train(3)
     assert models["a"].optimizer.iterations.numpy() == 1 and "starts afresh" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind, steps", [("Lamb", 1), ("AdamW", 3)])
+def test_only_an_optimizer_with_the_same_rule_takes_over_the_slots(kind, steps, tmp_path):
+    run_of(tmp_path, lambda: heads("adam", names="a"))[0].train(2)
+    trainer, models = run_of(tmp_path, lambda: heads(getattr(keras.optimizers, kind), names="a"))
+    trainer.train(3)
+    assert models["a"].optimizer.iterations.numpy() == steps
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_a_later_phase_takes_up_again_has_its_state_and_rate(tmp_path):
+    def halve(_):
+        models["a"].optimizer.learning_rate = models["a"].optimizer.learning_rate.numpy() / 2
+
+    def program(directory, last):
+        nonlocal models
+        trainer, models = run_of(directory, lambda: heads("adam", names="a"))
+        first = models["a"].optimizer
+        for until, optimizer in [(2, first), (5, keras.optimizers.Adam(0.1)), (8, first)]:
+            if until > 2:
+                models["a"].compile(optimizer, "mse")
+            trainer.train(min(until, last), callbacks=[halve] * (until == 2 <= last))
+            if last <= until:
+                return state_of(models)
+
+    models = None
+    with strategy_of(1).scope():
+        for last in (2, 4, 5, 6, 8):
+            resumed = program(tmp_path, last)
+        assert_identical(resumed, program(None, 8))
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_the_program_has_dropped_is_not_saved(tmp_path):
+    trainer, models = run_of(tmp_path, lambda: heads("adam", names="a"))
+    trainer.train(1)
+    compile_again(models)
+    trainer.train(2)
+    records = run_format.Checkpoint(run_format.list_checkpoints(tmp_path)[0]).manifest["variables"]
+    assert sum(record["name"].endswith("/iteration") for record in records) == 1
+
+
+@pytest.mark.slow
+def test_weights_loaded_after_making_the_trainer_count_once(tmp_path):
+    def program(directory, until):
+        trainer, models = run_of(directory, one_head)
+        models["a"].set_weights([np.full_like(w, 0.1) for w in models["a"].get_weights()])
+        trainer.train(until)
+        return weights_of(models)
+
+    program(tmp_path, 2)
+    expected = program(None, 4)
+    for until in (4, 4, 3):  # The later ones take no step.
+        assert_identical(program(tmp_path, until), expected)
+
+
+@pytest.mark.slow
+def test_a_resumed_trainer_can_go_on_from_the_best_at_once(tmp_path):
+    def trainer_of(directory):
+        validation = dd.Validation(HELD_OUT, every=2, mode="max")
+        return run_of(directory, one_head, validation=validation)
+
+    trainer_of(tmp_path)[0].train(5)
+    (resumed, models), (unbroken, expected) = trainer_of(tmp_path), trainer_of(None)
+    unbroken.train(5)
+    for trainer in (resumed, unbroken):
+        trainer.restore_best()
+        trainer.train(7)
+    assert_identical(weights_of(models), weights_of(expected))
 
 
 def test_variables_are_found_by_what_they_are_and_not_by_their_place(tmp_path):

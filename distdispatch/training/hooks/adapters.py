@@ -3,33 +3,42 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeAlias
 
 import keras
 
 from distdispatch.training.hooks.base import Hook
-from distdispatch.training.hooks.callbacks import Callback, CallbackHook, FunctionHook, StatefulHook
+from distdispatch.training.hooks.callbacks import (
+    AnyCallback,
+    Callback,
+    CallbackHook,
+    FunctionHook,
+    SavedCallback,
+    StatefulHook,
+    TrainerView,
+)
+from distdispatch.training.hooks.csv_log import CsvHook
 from distdispatch.training.hooks.keras_callbacks import Fit, KerasHook
-from distdispatch.training.reporting.report import Report
-from distdispatch.training.saving.hook_states import HookStates
-
-if TYPE_CHECKING:
-    from distdispatch.training.trainer import Trainer
-
-AnyCallback: TypeAlias = "Callable[[Report], object] | keras.callbacks.Callback"
 
 
-class Roster:
-    """Remembers callbacks from call to call, so that the same object keeps its state."""
+class CallbackAdapters:
+    """Remembers callbacks from call to call, so that the same object keeps its state.
 
-    def __init__(
-        self, states: HookStates, steps_per_loop: int, make_fit: Callable[[], Fit]
-    ) -> None:
-        self._states, self._steps_per_loop = states, steps_per_loop
+    A hook writes its callback's state here after each call that returned. The state of a callback
+    that is absent is passed on to the next checkpoint.
+    """
+
+    def __init__(self, trainer: TrainerView, steps_per_loop: int, fit: Fit) -> None:
+        self._trainer, self._steps_per_loop, self._fit = trainer, steps_per_loop, fit
         self._known: dict[str, StatefulHook] = {}
-        self._fit = functools.cache(make_fit)
+        self._saved: dict[str, SavedCallback] = {}
 
-    def hooks_for(self, callbacks: Iterable[AnyCallback], trainer: "Trainer") -> list[Hook]:
+    def get_state(self) -> dict[str, SavedCallback]:
+        return self._saved
+
+    def set_state(self, state: dict[str, SavedCallback]) -> None:
+        self._saved = state
+
+    def hooks_for(self, callbacks: Iterable[AnyCallback]) -> list[Hook]:
         """Returns a hook for each callback.
 
         Raises:
@@ -37,18 +46,18 @@ class Roster:
             ValueError: A Keras callback cannot work here.
         """
         hooks: list[Hook] = []
-        places: Counter[str] = Counter()
+        numbers: Counter[str] = Counter()
         for callback in callbacks:
             kind = type(callback).__name__
-            places[kind] += 1
-            name = f"{kind} {places[kind]}"
+            numbers[kind] += 1
+            name = f"{kind} {numbers[kind]}"
             if isinstance(callback, keras.callbacks.Callback):
-                make = functools.partial(KerasHook, fit=self._fit())
-                hooks.append(self._hook(make, callback, name))
+                adapter = CsvHook if isinstance(callback, keras.callbacks.CSVLogger) else KerasHook
+                hooks.append(self._hook(functools.partial(adapter, fit=self._fit), callback, name))
             elif isinstance(callback, Callback):
                 hook = self._hook(CallbackHook, callback, name)
                 assert isinstance(hook, CallbackHook)
-                hook.attach(trainer, self._steps_per_loop)
+                hook.attach(self._trainer, self._steps_per_loop)
                 hooks.append(hook)
             elif callable(callback):
                 hooks.append(FunctionHook(callback))
@@ -63,5 +72,6 @@ class Roster:
         before = self._known.get(name)
         if before is None or before.callback is not callback:
             generation = 0 if before is None else before.generation + 1
-            self._known[name] = make(callback, name, generation, self._states)
+            saved = self._saved.setdefault(name, SavedCallback(generation=0))
+            self._known[name] = make(callback, name, generation, saved)
         return self._known[name]
