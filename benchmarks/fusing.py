@@ -1,4 +1,4 @@
-"""Merging files of 500 MB: plainly beside a graph with Savers, and by TIES beside mergekit."""
+"""Merging files of 500 MB: beside Savers, by TIES beside mergekit, and folding in an adapter."""
 
 import argparse
 import json
@@ -13,6 +13,12 @@ from benchmarks.measuring import machine, ratio, spread
 
 WORKER = "benchmarks.fusing_process"
 SOURCE_MEGABYTES = 500
+# For each kind of case, the task that writes its sources, and the ways to compare.
+KINDS = {
+    "plain": ("checkpoints", ["savers", "merge"]),
+    "ties": ("fine_tunes", ["ties"]),
+    "adapter": ("adapter", ["copy", "fold"]),
+}
 
 
 def work(task: str, folder: str, tensors: int, python: str = sys.executable) -> list[float]:
@@ -44,20 +50,20 @@ def compare(pythons: Mapping[str, str], folder: str, tensors: int, rounds: int) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", default="plain:20,plain:200,ties:20", help="KIND:TENSORS,...")
+    cases = "plain:20,plain:200,ties:20,adapter:20"
+    parser.add_argument("--cases", default=cases, help="KIND:TENSORS,...")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mergekit", default=".venv-mergekit/bin/python", help="has mergekit")
     flags = parser.parse_args()
     print(f"{machine()}\n\n| Tensors | Largest, MB | Way | Seconds | Ratio | Memory, MB |")
     print("|---" * 6 + "|")
     for kind, count in (case.split(":") for case in flags.cases.split(",")):
-        pythons = dict.fromkeys(
-            ["savers", "merge"] if kind == "plain" else ["ties"], sys.executable
-        )
+        prepare, ways = KINDS[kind]
+        pythons = dict.fromkeys(ways, sys.executable)
         if kind == "ties" and shutil.which(flags.mergekit):
             pythons = {"mergekit": flags.mergekit, **pythons}
         with tempfile.TemporaryDirectory() as folder:
-            work("checkpoints" if kind == "plain" else "fine_tunes", folder, int(count))
+            work(prepare, folder, int(count))
             compare(pythons, folder, int(count), flags.rounds)
             if "mergekit" in pythons:
                 differing, total = work("difference", folder, int(count))

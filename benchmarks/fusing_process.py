@@ -15,7 +15,8 @@ SIZE = int(sys.argv[4]) * 2**20 // TENSORS // 4
 OUTPUT = FOLDER / TASK
 CHECKPOINTS = [str(FOLDER / name) for name in "ab"]
 BASE, *TUNED = (str(FOLDER / f"{name}.safetensors") for name in ("base", "a", "b", "c"))
-DENSITY = 0.2
+ADAPTER = FOLDER / "lora"
+DENSITY, RANK, WIDTH = 0.2, 16, 2048
 
 
 def measured(function: Callable[[], object]) -> list[float]:
@@ -102,6 +103,36 @@ def mergekit() -> list[float]:
     return measured(lambda: main([str(config), str(OUTPUT)], standalone_mode=False))
 
 
+def adapter() -> list[float]:
+    from safetensors.numpy import save_file
+
+    rng, rows = np.random.default_rng(0), SIZE // WIDTH
+    kernel = rng.standard_normal((rows, WIDTH), np.float32)
+    save_file({f"w{index}.weight": kernel for index in range(TENSORS)}, BASE)
+    factors = {
+        f"base_model.model.w{index}.lora_{side}.weight": rng.standard_normal(shape, np.float32)
+        for index in range(TENSORS)
+        for side, shape in [("A", (RANK, WIDTH)), ("B", (rows, RANK))]
+    }
+    ADAPTER.mkdir()
+    save_file(factors, ADAPTER / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 2 * RANK}
+    (ADAPTER / "adapter_config.json").write_text(json.dumps(config))
+    return []
+
+
+def copy() -> list[float]:
+    from distdispatch import merge
+
+    return measured(lambda: merge([BASE], OUTPUT / "model.safetensors"))
+
+
+def fold() -> list[float]:
+    from distdispatch import merge
+
+    return measured(lambda: merge([BASE, ADAPTER], OUTPUT / "model.safetensors"))
+
+
 def difference() -> list[float]:
     from distdispatch import open_weights
 
@@ -111,5 +142,5 @@ def difference() -> list[float]:
 
 
 if __name__ == "__main__":
-    tasks = checkpoints, savers, merge, fine_tunes, ties, mergekit, difference
+    tasks = checkpoints, savers, merge, fine_tunes, ties, mergekit, difference, adapter, copy, fold
     print(json.dumps({task.__name__: task for task in tasks}[TASK]()))

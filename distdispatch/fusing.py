@@ -27,6 +27,10 @@ def task_arithmetic(base: PathLike | Source, *, scale: float = 1.0) -> Method:
     >>> dd.load_into({"w": w}, ["a.npz", "b.npz"], on_conflict=method).combined, w.numpy().tolist()
     (['w'], [3.0, 0.0])
 
+    Args:
+        base: The weights that the sources were tuned from.
+        scale: Multiplies the total change.
+
     Raises:
         TypeError: `base` is no source, or `scale` no number.
         ValueError: `scale` is not finite.
@@ -40,6 +44,11 @@ def ties(base: PathLike | Source, *, density: float, scale: float = 1.0) -> Meth
     Each Δ keeps its max(1, ⌊density · size⌋) largest magnitudes. The sign is that of Σ aᵢΔᵢ, zero
     counting as positive. The result is base + scale Σ aᵢΔᵢ / Σ aᵢ over the nonzero aᵢΔᵢ of that
     sign. This is mergekit's definition: it trims each tensor apart, and weighs before it elects.
+
+    Args:
+        base: The weights that the sources were tuned from.
+        density: The share of each change to keep.
+        scale: Multiplies the total change.
 
     Raises:
         TypeError: `base` is no source, or a setting no number.
@@ -62,6 +71,13 @@ def dare(
     added. The draws depend on the seed, a source's place in the list and the base's name for the
     tensor, and so not on the order of the tensors.
 
+    Args:
+        base: The weights that the sources were tuned from.
+        density: The probability with which a value is kept.
+        scale: Multiplies the total change.
+        seed: For the draws.
+        elect: Whether to elect a sign for each value, as `ties` does.
+
     Raises:
         TypeError: `base` is no source, or a setting has the wrong type.
         ValueError: `density` is not above 0 and at most 1, `scale` is not finite, or `seed` is
@@ -69,8 +85,13 @@ def dare(
     """
     if elect not in (True, False):
         raise TypeError(f"elect must be True or False; got {elect!r}.")
-    checked = finite_number("scale", scale), _density(density), checked_seed(seed)
-    return Dare(as_source(base), *checked, bool(elect))
+    return Dare(
+        base=as_source(base),
+        scale=finite_number("scale", scale),
+        density=_density(density),
+        seed=checked_seed(seed),
+        elect=bool(elect),
+    )
 
 
 def slerp(t: float) -> Method:
@@ -78,6 +99,9 @@ def slerp(t: float) -> Method:
 
     With θ the angle between two whole tensors, the result is (sin((1 - t)θ) A + sin(tθ) B) / sin θ.
     Tensors that are almost parallel are interpolated linearly.
+
+    Args:
+        t: How far to go, from 0 to 1.
 
     Raises:
         TypeError: `t` is no number.

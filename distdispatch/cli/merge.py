@@ -1,5 +1,6 @@
 """`distdispatch merge`: fuses weights files into one."""
 
+import collections
 import dataclasses
 import json
 import re
@@ -60,7 +61,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("overwrite", False, "Replace an existing output.", flag_values=values)
     flags.DEFINE_bool("dry_run", False, "Show the result, and write nothing.", flag_values=values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", flag_values=values)
-    startup.define_verbose(values)
+    meaning = "Show a row for each tensor, and TensorFlow's own log lines."
+    flags.DEFINE_bool("verbose", False, meaning, flag_values=values)
 
 
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -93,8 +95,14 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     if values.json:
         print(json.dumps(dataclasses.asdict(report)))
         return
-    _print_origins(report, values.on_conflict)
+    origins = _origins(report, values.on_conflict)
+    if values.dry_run or values.verbose:
+        _print_tensors(origins, report)
+    else:
+        print_table(["from", "tensors"], collections.Counter(origins.values()).items(), [1])
     count = f"{len(report.origin):,} tensors"
+    if report.overridden:
+        print(f"Of the {count}, {len(report.overridden):,} override those of another source.")
     print(
         f"Dry run: {count}, nothing written."
         if values.dry_run
@@ -169,10 +177,13 @@ def _for_source(values: flags.FlagValues, flag: str, number: int, count: int) ->
     return found
 
 
-def _print_origins(report: FuseReport, method: str) -> None:
-    remarks = {"overrides": set(report.overridden), "by structure": set(report.by_structure)}
+def _origins(report: FuseReport, method: str) -> dict[str, str]:
     origins = report.origin | dict.fromkeys(report.averaged, "(mean)")
-    origins |= dict.fromkeys(report.combined, f"({method})")
+    return origins | dict.fromkeys(report.combined, f"({method})")
+
+
+def _print_tensors(origins: dict[str, str], report: FuseReport) -> None:
+    remarks = {"overrides": set(report.overridden), "by structure": set(report.by_structure)}
     rows = [
         (name, origin, ", ".join(remark for remark, names in remarks.items() if name in names))
         for name, origin in origins.items()

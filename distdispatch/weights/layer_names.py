@@ -1,11 +1,14 @@
 """Keras's conventions for naming layers, and for storing them."""
 
+import difflib
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 
 from distdispatch.weights.tensors import Link
 
 MODEL_KINDS = ("sequential", "functional", "model")
+OLD_LAYERS = "_layer_checkpoint_dependencies"  # What Keras 2.13 has for "layers" in a key.
 # Keras's classes that hold weights, for files that do not record a layer's class.
 _BUILT_IN = re.compile(
     r"sequential|functional|model|(einsum_)?dense|(reversible_)?embedding|p_re_lu|bidirectional"
@@ -40,7 +43,7 @@ def kind_of(link: Link, custom: set[str]) -> str | None:
     return link.kind or (stem if stem in custom or _BUILT_IN.fullmatch(stem) else None)
 
 
-def is_identity(link: Link, custom: set[str]) -> bool:
+def is_chosen(link: Link, custom: set[str]) -> bool:
     """Whether someone chose a layer's name. Automatic ones change each time a model is built."""
     if link.pinned or link.name is None:
         return link.pinned
@@ -66,3 +69,25 @@ def stored_chain(key: str, names: Mapping[str, str | None]) -> tuple[Link, ...]:
             chain.append(Link(names.get(reached), kind, "/".join(parts[start:end])))
             start = end
     return tuple(chain)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Returns a sentence that offers the names of which `name` may be a typo, or else nothing."""
+    alike = difflib.get_close_matches(name, list(known), n=20)
+    close = [other for other in alike if _is_typo(name, other)][:3]
+    return f"Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def shared_start(one: Iterable[str], other: Iterable[str]) -> int:
+    """Returns how many leading parts two names share."""
+    pairs = zip(one, other, strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _is_typo(name: str, other: str) -> bool:
+    """Compares only the parts that differ, since unrelated long names share most of theirs."""
+    ours, theirs = re.split("[./]", name), re.split("[./]", other)
+    start = shared_start(ours, theirs)
+    ours, theirs = ours[start:][::-1], theirs[start:][::-1]
+    end = shared_start(ours, theirs)
+    return difflib.SequenceMatcher(None, "/".join(ours[end:]), "/".join(theirs[end:])).ratio() > 0.7

@@ -1,10 +1,10 @@
 """Gives a tensor a new name, and a place in a model to go with it."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from distdispatch.weights.layer_names import shared_start
 from distdispatch.weights.tensors import Link, Place, Tensor, plain_name
 
 
@@ -28,21 +28,21 @@ def renamed(tensor: Tensor, renames: Mapping[str, str]) -> tuple[Rule | None, Te
 
 
 def by_function(tensor: Tensor, rename: Callable[[str], str]) -> tuple[Rule | None, Tensor]:
-    """Offers `rename` each name that the tensor has, until it changes one."""
+    """Calls `rename` with each name that the tensor has, until it changes one."""
     names = [tensor.name, tensor.layer_name] if tensor.route else [tensor.layer_name, tensor.name]
     for name in dict.fromkeys(filter(None, names)):
         old, new = name.split("/"), _new_name(rename, name).split("/")
         if old == new:
             continue
         # Parts that stay keep their meaning: an automatic name is not taken for a chosen one.
-        tail = _alike(old[::-1], new[::-1])
+        tail = shared_start(old[::-1], new[::-1])
         old, new = old[: len(old) - tail], new[: len(new) - tail]
         rule = Rule("/".join(old), "/".join(new))
         if not old:
             return rule, prefixed(tensor, f"{rule.new}/")
         if name != tensor.layer_name:
             return rule, _with_layer_renamed(_by_stored_name(tensor, *rule) or tensor, rename)
-        head = _alike(old[:-1], new[:-1])
+        head = shared_start(old[:-1], new[:-1])
         return rule, _in_place(tensor, head, len(old), "/".join(new[head:]), rule)
     return None, tensor
 
@@ -52,12 +52,6 @@ def is_spelled_out(before: Tensor, after: Tensor, rule: Rule) -> bool:
     owner = after.name.rpartition("/")[0]
     whole = (after.name, owner, owner.removesuffix("/vars"))
     return after.name != before.name and rule.new in whole
-
-
-def _alike(one: list[str], other: list[str]) -> int:
-    """How many leading parts two names share."""
-    pairs = zip(one, other, strict=False)
-    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _new_name(rename: Callable[[str], str], name: str) -> str:

@@ -7,16 +7,19 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
-from distdispatch.text import suggestion
+import numpy as np
+
+from distdispatch.text import listing
 from distdispatch.weights import renaming
-from distdispatch.weights.formats.detect import open_weights
+from distdispatch.weights.formats.base import WeightFile
+from distdispatch.weights.layer_names import did_you_mean
 from distdispatch.weights.source import Source, Transform, patterns
-from distdispatch.weights.tensors import Pending, Reader, Tensor, Value, plain_name
+from distdispatch.weights.tensors import LazyTensor, Reader, Tensor, Value, as_array, plain_name
 from distdispatch.weights.transforming import Transformer
 
 
 class Selection:
-    """An open source. Use it in a `with` block.
+    """An open source. Use it in a `with` block, inside that of its file.
 
     Attributes:
         tensors: Every tensor under its new name. Those left out still show the model's structure.
@@ -24,10 +27,13 @@ class Selection:
         new_names: What the renames put at the start of names, behind the prefix.
         spelled_out: Tensors to which a rename gave a whole name or their own layer's. Such a name
             is trusted even if it looks automatic.
+        base: For a PEFT adapter, the source that it has been folded into.
     """
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    base: "Selection | None" = None
+
+    def __init__(self, source: Source, file: WeightFile) -> None:
+        self.source, self.file = source, file
         self.label = os.fspath(source.path)
         self.tensors: list[Tensor] = []
         self.chosen: dict[Tensor, str] = {}
@@ -35,7 +41,6 @@ class Selection:
         self.new_names: set[str] = set()
         self._readers: dict[Tensor, Reader] = {}
         with contextlib.ExitStack() as stack:
-            self.file = stack.enter_context(open_weights(source.path))
             self._choose()
             if source.transform is not None:
                 self._transform(stack, source.transform)
@@ -53,7 +58,21 @@ class Selection:
     def reader(self, tensor: Tensor) -> Reader:
         return self._readers[tensor]
 
-    def replace(self, changes: Mapping[Tensor, Pending | None]) -> None:
+    def is_inherited(self, tensor: Tensor) -> bool:
+        """Whether a tensor is one of `base` that the adapter leaves as it is."""
+        return False
+
+    def is_reordered(self, tensor: Tensor) -> bool:
+        """Whether the source's transform moved a tensor's values, and so has set their layout."""
+        if self.source.transform is None:
+            return False
+        now = as_array(self.read(tensor))
+        before = self.file[self.chosen[tensor]].astype(now.dtype)
+        return not np.array_equal(now, before) and np.array_equal(
+            np.sort(now, axis=None), np.sort(before, axis=None)
+        )
+
+    def replace(self, changes: Mapping[Tensor, LazyTensor | None]) -> None:
         """Puts other tensors, with their readers, in the place of chosen ones. None drops one."""
         kept = {tensor: tensor for tensor in self.tensors}
         for old, change in changes.items():
@@ -143,7 +162,8 @@ class Selection:
         names = sorted({name for t in tensors for name in (t.name, t.layer_name or t.name)})
         depth = text.count("/") + 1
         near = dict.fromkeys([*("/".join(name.split("/")[:depth]) for name in names), *names])
-        hint = f"{suggestion(text, near)} {self.layout_hint()}".strip()
+        advice = did_you_mean(text, near) or f"It holds {listing(names)}."
+        hint = f"{advice} {self.layout_hint()}".strip()
         return ValueError(f"{what} matches nothing taken from {self.label}. {hint}")
 
     def layout_hint(self) -> str:

@@ -30,7 +30,7 @@ class Source:
     ['head/kernel', 'head/bias']
 
     Args:
-        path: Anything that `open_weights` takes.
+        path: Anything that `open_weights` takes, such as the folder of a PEFT adapter.
         include: Glob patterns on stored names or layer names; by default, every tensor.
         exclude: Patterns of tensors to leave out.
         rename: A dict from a name, or its leading parts, to a new one; or a function from a whole
@@ -42,7 +42,8 @@ class Source:
             to use, which may have another shape or dtype.
         layout: "torch" for PyTorch's names and axes. "keras" says that a file which looks like
             PyTorch's needs no conversion.
-        lora_scale: Alpha over rank of the file's LoRA adapters, where the file does not record it.
+        lora_scale: Alpha over rank of the file's LoRA adapters. It is needed to fold them in where
+            the file does not record it, and otherwise replaces what is recorded.
 
     Raises:
         TypeError: An option has the wrong type.

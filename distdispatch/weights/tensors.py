@@ -16,10 +16,13 @@ if TYPE_CHECKING:
 # A checkpoint's values stay TensorFlow tensors, which saves a copy when they are written again.
 Value: TypeAlias = "np.ndarray | tf.Tensor"
 
-VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
-NOTE_FORMAT = 1
+ATTRIBUTES = "/.ATTRIBUTES/"
+VALUE_SUFFIX = f"{ATTRIBUTES}VARIABLE_VALUE"
+NOTE_FORMAT = 2
 # Deflate cannot shrink data further, so a header that claims more is false.
-MOST_COMPRESSION = 1100
+MAX_COMPRESSION_RATIO = 1100
+# As Keras, PEFT and other libraries of PyTorch name the two factors.
+_LORA_FACTOR = re.compile(r"(^|[./])lora_((kernel|embeddings)_[ab]|(embedding_)?[AB]|down|up)\b")
 
 
 class Link(NamedTuple):
@@ -28,7 +31,7 @@ class Link(NamedTuple):
     name: str | None
     kind: str | None = None  # The class, in snake case.
     key: str | None = None  # Where Keras 3 stores it in its parent, such as "layers/dense_1".
-    pinned: bool = False  # The user chose this name, so it is an identity whatever it looks like.
+    pinned: bool = False  # A rename or prefix gave this name, so it never counts as automatic.
 
     @property
     def label(self) -> str:
@@ -36,7 +39,7 @@ class Link(NamedTuple):
 
     @classmethod
     def folder(cls, name: str) -> "Link":
-        """What keeps one of several models in a file apart from the others."""
+        """Returns the link for a prefix, or for an entry of a run that has several."""
         return cls(name, "model", pinned=True)
 
     @property
@@ -52,6 +55,7 @@ class Place(NamedTuple):
     position: int | None = None
     among: int | None = None  # How many variables its layer has.
     lora_scale: float | None = None  # Its layer's alpha over rank, where the file records that.
+    order: int | None = None  # Its rank among the model's weights, where the file records that.
 
     @property
     def parts(self) -> list[str]:
@@ -64,10 +68,8 @@ class Place(NamedTuple):
         return cls(chain, None, int(last)) if last.isdecimal() else cls(chain, last)
 
     def to_note(self) -> str:
-        fields = self._asdict()
-        if self.lora_scale is None:
-            del fields["lora_scale"]
-        return json.dumps({"format": NOTE_FORMAT, **fields})
+        """Returns what `merge` writes beside a tensor."""
+        return json.dumps({"format": NOTE_FORMAT, **self._asdict()})
 
     @classmethod
     def from_note(cls, note: str | bytes | None) -> "Place | None":
@@ -78,7 +80,7 @@ class Place(NamedTuple):
             place = cls(**{**fields, "chain": tuple(Link(*link) for link in fields["chain"])})
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
-        return place if version == NOTE_FORMAT else None
+        return place if version in (1, NOTE_FORMAT) else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,10 +110,14 @@ class Tensor:
     def layer_name(self) -> str | None:
         return "/".join(self.place.parts) if self.place else None
 
+    @property
+    def is_lora_factor(self) -> bool:
+        return bool(_LORA_FACTOR.search(self.route or self.layer_name or self.name))
+
 
 Reader: TypeAlias = Callable[[], Value]
 # What a writer takes: a tensor's metadata, and a function that reads its value.
-Pending: TypeAlias = tuple[Tensor, Reader]
+LazyTensor: TypeAlias = tuple[Tensor, Reader]
 
 
 def plain_name(name: str) -> str:
@@ -135,7 +141,7 @@ def is_inexact(dtype: str) -> bool:
 
 
 def in_native_form(array: np.ndarray) -> np.ndarray:
-    """Undoes what `dtype_name` looks past: raw bytes for bfloat16, and another byte order."""
+    """Returns raw pairs of bytes as bfloat16, and any other array in the native byte order."""
     if array.dtype == np.dtype("V2"):
         return array.view("bfloat16")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -9,7 +9,7 @@ import numpy as np
 
 from distdispatch.weights import tensors
 from distdispatch.weights.source import Transform
-from distdispatch.weights.tensors import Pending, Reader, Tensor
+from distdispatch.weights.tensors import LazyTensor, Reader, Tensor
 
 
 class Transformer:
@@ -19,7 +19,7 @@ class Transformer:
         self._transform, self._label = transform, label
         self._results = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def apply(self, tensor: Tensor, read: Reader) -> Pending:
+    def apply(self, tensor: Tensor, read: Reader) -> LazyTensor:
         stored = tensors.as_array(read())
         result = self._call(tensor.name, stored.copy())
         is_text = result.dtype.kind in "OSU"

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.weights import peft_files
+
 
 @pytest.fixture(autouse=True)
 def _sources(tmp_path):
@@ -33,9 +35,22 @@ def test_merge_follows_its_flags(cli, flags, expected):
 
 
 def test_a_mean_is_not_shown_as_coming_from_one_source(cli):
-    table = cli("merge", "a.npz", "b.npz", "--output=d", "--on_conflict=mean").out.splitlines()
+    table = cli(
+        "merge", "a.npz", "b.npz", "--output=d", "--on_conflict=mean", "--verbose"
+    ).out.splitlines()
     rows = [line.split() for line in table[1:4]]
     assert rows == [["w1", "a.npz"], ["w2", "(mean)"], ["w3", "b.npz"]]
+
+
+def test_merge_prints_a_summary_and_a_dry_run_each_tensor(cli):
+    assert [
+        line.split()
+        for line in cli("merge", "a.npz", "b.npz", "--output=d.npz").out.splitlines()[1:3]
+    ] == [["a.npz", "1"], ["b.npz", "2"]]
+    assert "w2" not in cli("merge", "a.npz", "b.npz", "--output=e.npz").out
+    assert ["w2", "b.npz", "overrides"] in [
+        line.split() for line in cli("merge", "a.npz", "b.npz", "--dry_run").out.splitlines()
+    ]
 
 
 def test_a_dry_run_writes_nothing_and_an_output_is_kept(cli, tmp_path):
@@ -71,7 +86,7 @@ def test_merge_takes_methods(cli, flags, expected):
     np.savez("old.npz", old=np.ones((3, 1), "f"))
     shown = cli("merge", "a.npz", "b.npz", "--output=d.npz", *f"--on_conflict={flags}".split()).out
     assert np.load("d.npz")["w2"].ravel().tolist() == [expected] * 3
-    assert ["w2", f"({flags.split()[0]})"] in [line.split() for line in shown.splitlines()]
+    assert [f"({flags.split()[0]})", "1"] in [line.split() for line in shown.splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +106,19 @@ def test_merge_takes_methods(cli, flags, expected):
 def test_wrong_settings_are_wrong_usage(cli, flags, message, tmp_path):
     assert message in cli("merge", "a.npz", "b.npz", "--output=d.npz", *flags.split(), status=2).err
     assert not (tmp_path / "d.npz").exists()
+
+
+def test_ties_joins_adapters_in_one_command(cli, tmp_path):
+    peft_files.model(tmp_path / "base", {"fc.weight": np.ones((2, 2), "f")})
+    for name, change in {"a": [1, 0], "b": [3, -1]}.items():
+        factors = np.array([change, [0, 0]], "f"), np.eye(2, dtype="f")
+        head = {"classifier.weight": np.array(change, "f")}
+        peft_files.adapter(tmp_path / name, {"fc": factors}, head)
+    flags = "--on_conflict=ties --density=0.5 --base=base --layout=torch --rename=2:classifier=b"
+    cli("merge", "a", "b", *flags.split(), "--output=d.npz")
+    found = {name: array.tolist() for name, array in np.load("d.npz").items()}
+    heads = {"classifier/weight": [1, 0], "b/weight": [3, -1]}
+    assert found == {"fc/weight": [[5, -1], [1, 1]], **heads}
 
 
 def test_the_torch_layout_turns_dots_into_slashes(cli):

@@ -1,7 +1,67 @@
-"""ResNet-18 in plain Keras, with PyTorch's names for its layers."""
+"""Published models in plain Keras, with PyTorch's names for their layers."""
+
+from pathlib import Path
 
 import keras
+import pytest
 from keras import layers, ops
+
+
+def gpt2(vocabulary, positions, width, heads, blocks):
+    def normalized(x, name):
+        return layers.LayerNormalization(epsilon=1e-5, name=name)(x)
+
+    ids = keras.Input((None,), dtype="int32")
+    words = layers.ReversibleEmbedding(vocabulary, width, name="wte")
+    places = ops.cumsum(ops.ones_like(ids), axis=1) - 1
+    x = words(ids) + layers.Embedding(positions, width, name="wpe")(places)
+    for block in (f"h_{index}" for index in range(blocks)):
+        packed = layers.Dense(3 * width, name=f"{block}_attn_c_attn")(
+            normalized(x, f"{block}_ln_1")
+        )
+        parts = [layers.Reshape((-1, heads, width // heads))(p) for p in ops.split(packed, 3, -1)]
+        mixed = layers.Reshape((-1, width))(ops.dot_product_attention(*parts, is_causal=True))
+        x = x + layers.Dense(width, name=f"{block}_attn_c_proj")(mixed)
+        inner = layers.Dense(4 * width, name=f"{block}_mlp_c_fc")(normalized(x, f"{block}_ln_2"))
+        x = x + layers.Dense(width, name=f"{block}_mlp_c_proj")(ops.gelu(inner, approximate=True))
+    return keras.Model(ids, words(normalized(x, "ln_f"), reverse=True))
+
+
+def bert_classifier(vocabulary, positions, width, heads, blocks, inner_width, classes):
+    def normalized(x, name):
+        return layers.LayerNormalization(epsilon=1e-12, name=f"{name}_LayerNorm")(x)
+
+    ids = keras.Input((None,), dtype="int32")
+    places = ops.cumsum(ops.ones_like(ids), axis=1) - 1
+    x = (
+        layers.Embedding(vocabulary, width, name="word_embeddings")(ids)
+        + layers.Embedding(positions, width, name="position_embeddings")(places)
+        + layers.Embedding(2, width, name="token_type_embeddings")(ops.zeros_like(ids))
+    )
+    x = normalized(x, "embeddings")
+    for block in (f"layer_{index}" for index in range(blocks)):
+        attention = layers.MultiHeadAttention(heads, width // heads, name=f"{block}_attention")
+        x = normalized(x + attention(x, x), f"{block}_attention_output")
+        inner = layers.Dense(inner_width, "gelu", name=f"{block}_intermediate_dense")(x)
+        x = x + layers.Dense(width, name=f"{block}_output_dense")(inner)
+        x = normalized(x, f"{block}_output")
+    pooled = layers.Dense(width, "tanh", name="pooler_dense")(x[:, 0])
+    return keras.Model(ids, layers.Dense(classes, name="classifier")(pooled))
+
+
+def bert_rename(name):
+    name = name.replace("attention/self/", "attention/")
+    return name.replace("attention/output/dense", "attention/attention_output")
+
+
+def downloaded(name):
+    """Returns the folder of a model's weights and config, or skips the test."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(name, "config.json")
+        return Path(hub.hf_hub_download(name, "model.safetensors")).parent
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 def resnet18():

@@ -3,13 +3,15 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from distdispatch.text import suggestion
+from distdispatch.weights.formats import conv1d
+from distdispatch.weights.layer_names import did_you_mean
 from distdispatch.weights.tensors import Place, Tensor, Value, as_array, plain_name
 
 _KERAS_PATH = re.compile(r"(sequential|functional)(_\d+)?/[^/]+/")
@@ -36,7 +38,7 @@ class WeightFile(Mapping[str, np.ndarray]):
 
     def read(self, name: str) -> Value:
         """Returns an array, or a TensorFlow tensor where that saves a copy."""
-        with blaming(self.path):
+        with as_unreadable(self.path):
             return self._read(name)
 
     def looks_like_torch(self) -> bool:
@@ -45,12 +47,25 @@ class WeightFile(Mapping[str, np.ndarray]):
         )
         return self.is_from_torch or any(map(_TORCH_NAME.search, names))
 
+    @functools.cached_property
+    def conv1d_kernels(self) -> set[str]:
+        """The names of the PyTorch kernels that are stored as (in, out), as GPT-2's are."""
+        with as_unreadable(config := self.path.parent / "config.json"):
+            return conv1d.kernels(self.tensors.values(), config)
+
+    def lora_scale(self, name: str) -> float | None:
+        """Returns what the product of a LoRA factor is multiplied by, if the file records it."""
+        place = self.tensors[name].place
+        return place.lora_scale if place else None
+
     def close(self) -> None:
         self._open.close()
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
-            raise KeyError(f"{self.path} holds no {name!r}. {suggestion(str(name), self)}")
+            raise KeyError(
+                f"{self.path} holds no {name!r}. {did_you_mean(str(name), self)}".strip()
+            )
         return as_array(self.read(name if name in self.tensors else plain_name(name)))
 
     def __contains__(self, name: object) -> bool:
@@ -95,7 +110,7 @@ class UnreadableError(ValueError):
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def as_unreadable(path: Path) -> Iterator[None]:
     """Names the file in whatever a format's library raises about its content."""
     try:
         yield

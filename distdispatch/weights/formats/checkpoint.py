@@ -19,7 +19,7 @@ from distdispatch.weights.formats.base import UnreadableError, WeightFile
 from distdispatch.weights.formats.object_graph import ObjectGraph
 from distdispatch.weights.formats.optimizer_names import is_optimizer_name
 from distdispatch.weights.formats.paths import checkpoint_files
-from distdispatch.weights.tensors import Pending, Place, Tensor, Value
+from distdispatch.weights.tensors import LazyTensor, Place, Tensor, Value
 
 _NOTES = "_DISTDISPATCH_LAYERS"
 _ONLY_SHARD = ".data-00000-of-00001"
@@ -54,7 +54,7 @@ class CheckpointFile(WeightFile):
         self._require_room(self.tensors.values(), slack * sum(f.stat().st_size for f in self.files))
 
     def node_of(self, name: str) -> int | None:
-        key = self.keys_by_name[name].partition(object_graph.ATTRIBUTES)[0]
+        key = self.keys_by_name[name].partition(tensors.ATTRIBUTES)[0]
         return self.graph.by_key.get(key) if self.graph else None
 
     def _describe(self, name: str, shape: tuple[int, ...], place: Place | None) -> Tensor:
@@ -70,7 +70,7 @@ class CheckpointFile(WeightFile):
         is_copy = name.startswith("_all_variables/") and "variables/0" in self.keys_by_name
         if place is None and "/" in own_name and not (is_optimizer or is_copy):
             place = Place.from_name(own_name)
-        is_variable = object_graph.ATTRIBUTES not in name
+        is_variable = tensors.ATTRIBUTES not in name
         route = self.graph.routes.get(index, name) if is_variable else name
         return Tensor(name, shape, kind, is_optimizer, place, route)
 
@@ -86,16 +86,16 @@ class CheckpointFile(WeightFile):
             )[0]
 
 
-def write(folder: Path, final: Path, pending: Sequence[Pending], graph: bytes | None) -> None:
+def write(folder: Path, final: Path, lazy: Sequence[LazyTensor], graph: bytes | None) -> None:
     """Writes shards in the scratch `folder`, and then makes them the checkpoint `final`."""
     notes = {
-        tensors.plain_name(t.name): t.place.to_note() for t, _ in pending if t.place and not t.route
+        tensors.plain_name(t.name): t.place.to_note() for t, _ in lazy if t.place and not t.route
     }
     extras = {object_graph.KEY: graph, _NOTES: json.dumps(notes) if notes else None}
     scratch = folder.absolute()
     with _eagerly_on_cpu(), ThreadPoolExecutor(1) as flusher:
         parts: list[str] = []
-        for batch in _batches(pending):
+        for batch in _batches(lazy):
             values = {tensor.name: _savable(read()) for tensor, read in batch}
             if not parts:
                 values |= {key: value for key, value in extras.items() if value is not None}
@@ -131,10 +131,10 @@ def _return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _batches(pending: Sequence[Pending]) -> Iterator[list[Pending]]:
-    batch: list[Pending] = []
+def _batches(lazy: Sequence[LazyTensor]) -> Iterator[list[LazyTensor]]:
+    batch: list[LazyTensor] = []
     size = 0
-    for item in pending:
+    for item in lazy:
         if batch and size + item[0].nbytes > _SHARD_BYTES:
             yield batch
             batch, size = [], 0

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 from distdispatch.weights.formats import paths, pickles
-from distdispatch.weights.formats.base import UnreadableError, WeightFile, blaming
+from distdispatch.weights.formats.base import UnreadableError, WeightFile, as_unreadable
 
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a checkpoint's index, or all of version 1.
 
@@ -29,7 +29,7 @@ def open_weights(path: str | os.PathLike[str]) -> WeightFile:
         ImportError: The file needs the `safetensors` extra.
     """
     resolved = paths.resolve(Path(path).expanduser())
-    with blaming(resolved):
+    with as_unreadable(resolved):
         file = _open(resolved)
     if not file:
         raise UnreadableError(resolved, "it holds no tensors")

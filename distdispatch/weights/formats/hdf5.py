@@ -40,7 +40,7 @@ class Hdf5File(WeightFile):
         is_text = h5py.check_string_dtype(dataset.dtype)
         dtype = "string" if is_text else tensors.dtype_name(dataset.dtype)
         tensor = Tensor(name, dataset.shape, dtype, is_optimizer, place)
-        ratio = tensors.MOST_COMPRESSION if dataset.compression else 1
+        ratio = tensors.MAX_COMPRESSION_RATIO if dataset.compression else 1
         stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
         self._require_room([tensor], stored * ratio)
         self._add(tensor)

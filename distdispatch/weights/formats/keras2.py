@@ -53,7 +53,7 @@ def _places(weights: h5py.Group) -> dict[str, Place]:
         for chain, variables in layers.items()
         for position, (name, variable) in enumerate(variables)
     }
-    return {name: places[name] for name in order}
+    return {name: places[name]._replace(order=rank) for rank, name in enumerate(order)}
 
 
 def _inside(layer: str, scopes: list[str]) -> list[str]:

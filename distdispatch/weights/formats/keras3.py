@@ -17,16 +17,19 @@ import h5py
 from distdispatch.weights import tensors
 from distdispatch.weights.formats.base import UnreadableError
 from distdispatch.weights.formats.hdf5 import Hdf5File, text
-from distdispatch.weights.layer_names import snake_case, stored_chain
-from distdispatch.weights.tensors import Pending, Place
+from distdispatch.weights.layer_names import OLD_LAYERS, snake_case, stored_chain
+from distdispatch.weights.tensors import LazyTensor, Place
 
 WEIGHTS = "model.weights.h5"
 _TRAINING_STATE = re.compile(r"(^|/)(\w*_)?(optimizer|metrics)/")
-OLD_LAYERS = "_layer_checkpoint_dependencies"  # What Keras 2.13 has for "layers".
 
 
 class Keras3File(Hdf5File):
-    """Attributes: `layers` maps the key of each layer, with or without weights, to its name."""
+    """An open file of Keras 3.
+
+    Attributes:
+        layers: The name of each layer, with or without weights, by its key.
+    """
 
     format = "Keras 3"
 
@@ -121,13 +124,13 @@ def is_weights_member(name: str) -> bool:
     return name.rpartition("/")[2] == WEIGHTS
 
 
-def write(path: Path, pending: Sequence[Pending], layers: Mapping[str, str | None]) -> None:
+def write(path: Path, lazy: Sequence[LazyTensor], layers: Mapping[str, str | None]) -> None:
     with h5py.File(path, "w") as root:
         for key, name in layers.items():
             group = root.require_group(f"{key}/vars")
             if name is not None:
                 group.attrs["name"] = name
-        for tensor, read in pending:
+        for tensor, read in lazy:
             key = tensor.name.replace(OLD_LAYERS, "layers")
             dataset = root.create_dataset(key, data=tensors.as_array(read()))
             if tensor.dtype == "bfloat16":

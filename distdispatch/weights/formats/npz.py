@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 from distdispatch.weights import tensors
 from distdispatch.weights.formats.base import UnreadableError, WeightFile
 from distdispatch.weights.formats.optimizer_names import is_optimizer_name
-from distdispatch.weights.tensors import Pending, Place, Tensor
+from distdispatch.weights.tensors import LazyTensor, Place, Tensor
 
 
 class NpzFile(WeightFile):
@@ -32,7 +32,7 @@ class NpzFile(WeightFile):
         name, place = tensors.plain_name(member.filename[:-4]), Place.from_note(member.comment)
         kind = "object" if dtype.hasobject or dtype.names else tensors.dtype_name(dtype)
         tensor = Tensor(name, shape, kind, is_optimizer_name(name, self._members), place)
-        ratio = 1 if member.compress_type == zipfile.ZIP_STORED else tensors.MOST_COMPRESSION
+        ratio = 1 if member.compress_type == zipfile.ZIP_STORED else tensors.MAX_COMPRESSION_RATIO
         room = min(member.file_size, self.path.stat().st_size * ratio)
         if kind != "object":
             self._require_room([Tensor(name, (tensor.size, dtype.itemsize), "uint8")], room)
@@ -54,9 +54,9 @@ def require_writable(tensor: Tensor) -> None:
         )
 
 
-def write(path: Path, pending: Sequence[Pending]) -> None:
+def write(path: Path, lazy: Sequence[LazyTensor]) -> None:
     with zipfile.ZipFile(path, "w") as archive:
-        for tensor, read in pending:
+        for tensor, read in lazy:
             member = zipfile.ZipInfo(f"{tensor.name}.npy")
             member.comment = tensor.place.to_note().encode() if tensor.place else b""
             with archive.open(member, "w", force_zip64=True) as stream:

@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
+from distdispatch.weights.tensors import ATTRIBUTES
+
 _Attribute: TypeAlias = TrackableObjectGraph.TrackableObject.SerializedTensor
 _Slot: TypeAlias = TrackableObjectGraph.TrackableObject.SlotVariableReference
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-ATTRIBUTES = "/.ATTRIBUTES/"
 # A layer in a SavedModel lists all that it holds, and those edges say nothing of what is where.
 _KERAS_2_LISTS = (
     "variables",
@@ -30,7 +31,11 @@ def _unescaped(part: str) -> str:
 
 
 class ObjectGraph:
-    """Attributes: `routes` leads to each node, around optimizers and lists where it can."""
+    """A checkpoint's objects.
+
+    Attributes:
+        routes: The attributes that lead to each node, avoiding optimizers and lists if possible.
+    """
 
     def __init__(self, serialized: bytes) -> None:
         self.nodes = TrackableObjectGraph.FromString(serialized).nodes

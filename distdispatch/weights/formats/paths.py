@@ -1,4 +1,4 @@
-"""From a path as people have it to the checkpoint or file that it means."""
+"""Finds the checkpoint or file that a path means."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from google.protobuf import text_encoding
 from distdispatch import run_format
 from distdispatch.text import listing, nearest_path
 from distdispatch.weights.formats import pickles
-from distdispatch.weights.formats.base import UnreadableError, blaming
+from distdispatch.weights.formats.base import UnreadableError, as_unreadable
 
 INDEX = ".index.json"
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)", re.IGNORECASE)
@@ -91,7 +91,7 @@ def _inside(folder: Path) -> Path:
         return found.pop()
     for file in () if found else (folder / name for name in names):
         if file.suffix.lower() in pickles.SUFFIXES and file.is_file():
-            with blaming(file):
+            with as_unreadable(file):
                 pickles.refuse(file, ends_of(file)[0])
     held = listing(sorted(path.name for path in found))
     raise UnreadableError(folder, f"it holds {held}; name one" if found else "it holds no weights")
@@ -99,9 +99,12 @@ def _inside(folder: Path) -> Path:
 
 def _of_hugging_face(folder: Path, names: Sequence[str]) -> set[Path]:
     """A model's folder holds the same weights in several formats, or in shards with an index."""
+    found = [name for name in names if name.lower().endswith(f".safetensors{INDEX}")]
     if "model.safetensors" in names and "config.json" in names:
-        return {folder / "model.safetensors"}
-    return {folder / name for name in names if name.lower().endswith(f".safetensors{INDEX}")}
+        found = ["model.safetensors"]
+    if found and "adapter_model.safetensors" in names:
+        found.append("adapter_model.safetensors")  # Taking only the base would drop it.
+    return {folder / name for name in found}
 
 
 def _latest(state: Path) -> str | None:

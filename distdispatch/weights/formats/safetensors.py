@@ -13,7 +13,7 @@ import numpy as np
 from distdispatch.weights import tensors
 from distdispatch.weights.formats.base import UnreadableError, WeightFile
 from distdispatch.weights.formats.optimizer_names import is_optimizer_name
-from distdispatch.weights.tensors import Pending, Place, Tensor
+from distdispatch.weights.tensors import LazyTensor, Place, Tensor
 
 _CODES = {
     **{
@@ -76,15 +76,15 @@ def require_writable(tensor: Tensor) -> None:
         )
 
 
-def write(path: Path, pending: Sequence[Pending], is_for_torch: bool = False) -> None:
+def write(path: Path, lazy: Sequence[LazyTensor], is_for_torch: bool = False) -> None:
     # The widest first, so that every tensor is aligned for readers that map the file.
-    pending = sorted(pending, key=lambda item: -np.dtype(item[0].dtype).itemsize)
-    notes = {_NOTE + tensor.name: tensor.place.to_note() for tensor, _ in pending if tensor.place}
+    lazy = sorted(lazy, key=lambda item: -np.dtype(item[0].dtype).itemsize)
+    notes = {_NOTE + tensor.name: tensor.place.to_note() for tensor, _ in lazy if tensor.place}
     if is_for_torch:
         notes["format"] = "pt"  # Hugging Face's loaders ask for it.
     header: dict[str, object] = {"__metadata__": notes} if notes else {}
     end = 0
-    for tensor, _ in pending:
+    for tensor, _ in lazy:
         span = [end, end := end + tensor.nbytes]
         header[tensor.name] = {
             "dtype": _CODES[tensor.dtype],
@@ -95,5 +95,5 @@ def write(path: Path, pending: Sequence[Pending], is_for_torch: bool = False) ->
     text += b" " * (-len(text) % 8)
     with path.open("wb") as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
-        for _, read in pending:
+        for _, read in lazy:
             stream.write(tensors.raw_bytes(tensors.as_array(read())))

@@ -1,7 +1,6 @@
 """Assigns the tensors of weights files to a model's variables, all or nothing."""
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
@@ -10,11 +9,13 @@ import tensorflow as tf
 
 from distdispatch.checks import one_of
 from distdispatch.weights import conflicts
-from distdispatch.weights.conflicts import Choice, Offer, OnConflict
-from distdispatch.weights.loading import fitting, leftovers
-from distdispatch.weights.loading.pairing import pair_with_target
-from distdispatch.weights.loading.pairs import Pairing
-from distdispatch.weights.loading.targets import Loadable, Target
+from distdispatch.weights.adapters import peft
+from distdispatch.weights.adapters.keras_lora import Adapter
+from distdispatch.weights.conflicts import Candidate, Choice, OnConflict
+from distdispatch.weights.loading import fitting, gaps
+from distdispatch.weights.loading.pairing import Pairing
+from distdispatch.weights.loading.target import Loadable, Target
+from distdispatch.weights.matching.match import Gap
 from distdispatch.weights.methods.base import Method
 from distdispatch.weights.report import FuseReport
 from distdispatch.weights.selection import Selection
@@ -43,10 +44,13 @@ def load_into(
 
     Args:
         target: A Keras model or layer, a `tf.Module`, a list of variables or `{name: variable}`.
-        sources: Paths or `Source`s.
+        sources: Paths or `Source`s. A PEFT adapter is folded into its base, which is one of them.
         on_conflict: As for `merge`.
-        on_mismatch: For a tensor of another shape, or one that a cast would change: "error", or
-            "skip" to load the rest.
+        on_mismatch: For a tensor of another shape, one that a cast would change, or a layer of
+            which only some variables match: "error", or "skip" to load the rest.
+
+    Returns:
+        Where each value came from, and what was left over on either side.
 
     Raises:
         FileNotFoundError: A source does not exist.
@@ -62,59 +66,124 @@ def load_into(
             "Call load_into eagerly, or for a TensorFlow 1 graph inside `with session:`."
         )
     model = Target(target)
-    is_blend = isinstance(on_conflict, Method) or (on_conflict == "mean" and len(checked) > 1)
-    with contextlib.ExitStack() as stack:
-        selections = [stack.enter_context(Selection(source)) for source in checked]
-        pairings = {s: pair_with_target(s, model, fold=is_blend) for s in selections}
-        offers, misfits = _gathered(list(pairings.values()))
-        # When skipping, a source that fits is better than a later one that does not.
-        left_out = misfits if on_mismatch == "skip" else {}
-        kept = {v.name: [o for o in some if o not in left_out] for v, some in offers.items()}
-        kept = {name: some for name, some in kept.items() if some}
-        choices, report = conflicts.settle(kept, on_conflict, selections)
-        chosen = {variable: choices[variable.name] for variable in offers if variable.name in kept}
-        values, problems = _read(chosen, misfits)
-    if problems and on_mismatch == "error":
-        shown, more = problems[:_PROBLEMS_SHOWN], len(problems) - _PROBLEMS_SHOWN
-        lines = "; ".join([*shown, f"and {more} more"] if more > 0 else shown)
-        raise ValueError(f'Nothing was loaded. {lines}. Exclude them, or use on_mismatch="skip".')
-    reset = leftovers.adapters_to_reset(pairings, values, model)
+    has_base = isinstance(on_conflict, Method) and on_conflict.base is not None
+    with peft.opened(checked, is_base_last=has_base) as selections:
+        load = prepare(model, selections, on_conflict, skip=on_mismatch == "skip")
+    if on_mismatch == "error":
+        load.require_fit(remedy='Exclude them, or use on_mismatch="skip"')
+    model.assign(load.values)
+    return load.report
+
+
+@dataclasses.dataclass
+class Load:
+    """A load that has been read and checked, and not yet assigned.
+
+    Attributes:
+        values: The new value of each variable.
+        misfits: A line for each variable whose value does not fit.
+        gaps: The layers of which only some variables match.
+    """
+
+    values: dict[Tensor, np.ndarray]
+    misfits: list[str]
+    gaps: list[Gap]
+    report: FuseReport
+
+    def require_fit(self, remedy: str) -> None:
+        if self.misfits:
+            shown, more = self.misfits[:_PROBLEMS_SHOWN], len(self.misfits) - _PROBLEMS_SHOWN
+            lines = "; ".join([*shown, f"and {more} more"] if more > 0 else shown)
+            raise ValueError(f"Nothing was loaded. {lines}. {remedy}.")
+        if self.gaps:
+            raise ValueError(f"Nothing was loaded. {gaps.describe(self.gaps)} {remedy}.")
+
+
+def prepare(
+    target: Target, selections: Sequence[Selection], on_conflict: OnConflict, skip: bool
+) -> Load:
+    """Matches each open source with the target, and reads the values that win.
+
+    Args:
+        target: What is loaded into. It is not changed.
+        selections: The open sources.
+        on_conflict: As for `merge`.
+        skip: Whether values of another shape are left out before conflicts are resolved.
+    """
+    fold = conflicts.is_blend(on_conflict) and len(selections) > 1
+    pairings = [Pairing(selection, target, fold) for selection in selections]
+    candidates, misfits = _gathered(pairings)
+    left_out = misfits if skip else {}
+    kept = {v.name: [c for c in some if c not in left_out] for v, some in candidates.items()}
+    choices, report = conflicts.resolve(kept, on_conflict, selections)
+    chosen = {v: choices[v.name] for v in candidates if v.name in choices}
+    values, problems = _read(chosen, misfits)
+    stale = _stale_adapters(target, {v: chosen[v] for v in values}, candidates)
+    accounted = {*candidates, *(factor for adapter in stale for factor in adapter)}
     report = dataclasses.replace(
         report,
         origin={variable.name: report.origin[variable.name] for variable in values},
-        untouched=[v.name for v in model.variables if v not in offers and v not in reset],
-        unused=leftovers.unused(pairings),
-        skipped=[variable.name for variable in offers if variable not in values],
+        untouched=[variable.name for variable in target.tensors if variable not in accounted],
+        unused=_unused(pairings),
+        skipped=[variable.name for variable in candidates if variable not in values],
     )
-    leftovers.warn(pairings, {*offers, *reset}, model)
     # With its second factor at zero an adapter adds nothing, and can still be trained.
-    values |= {b: np.zeros(b.shape, b.dtype) for _, b in model.adapters.values() if b in reset}
-    model.assign(values)
-    return report
+    values |= {b: np.zeros(b.shape, b.dtype) for _, b in stale}
+    return Load(values, problems, gaps.find(pairings, target), report)
 
 
-def _gathered(pairings: Sequence[Pairing]) -> tuple[dict[Tensor, list[Offer]], dict[Offer, str]]:
-    """Returns the offers for each variable, and why some of them do not fit."""
-    offers, misfits = collections.defaultdict(list), {}
+def _stale_adapters(
+    target: Target, loaded: Mapping[Tensor, Choice], candidates: Mapping[Tensor, list[Candidate]]
+) -> list[Adapter]:
+    """Returns the target's adapters that were trained for another kernel than the one loaded."""
+    stale = []
+    for kernel, adapter in target.adapters.items():
+        if kernel not in loaded:
+            continue
+        losers = {c.selection for c in candidates[kernel] if c not in loaded[kernel].candidates}
+        if adapter.b not in loaded or loaded[adapter.b].candidates[-1].selection in losers:
+            stale.append(adapter)
+    return stale
+
+
+def _unused(pairings: Sequence[Pairing]) -> list[str]:
+    names: dict[str, None] = {}
     for pairing in pairings:
-        for variable, offer in pairing.offers.items():
-            offers[variable].append(offer)
-            if reason := pairing.misfits.get(variable) or fitting.misfit(offer.tensor, variable):
-                misfits[offer] = reason
-    return dict(offers), misfits
+        used = pairing.used
+        names |= {tensor.name: None for tensor in pairing.selection.chosen if tensor not in used}
+    return [name for name in names if name != "save_counter"]
+
+
+def _gathered(
+    pairings: Sequence[Pairing],
+) -> tuple[dict[Tensor, list[Candidate]], dict[Candidate, str]]:
+    """Returns the candidates for each variable, and why some of them do not fit."""
+    candidates, misfits = collections.defaultdict(list), {}
+    for pairing in pairings:
+        for variable, candidate in pairing.candidates.items():
+            candidates[variable].append(candidate)
+            if reason := pairing.misfits.get(variable) or fitting.misfit(
+                candidate.tensor, variable
+            ):
+                misfits[candidate] = reason
+    return dict(candidates), misfits
 
 
 def _read(
-    choices: Mapping[Tensor, Choice], misfits: Mapping[Offer, str]
+    choices: Mapping[Tensor, Choice], misfits: Mapping[Candidate, str]
 ) -> tuple[dict[Tensor, np.ndarray], list[str]]:
     """Returns the values that fit their variables, and a line for each that does not."""
     values, problems = {}, []
     for variable, choice in choices.items():
-        reason = next((misfits[offer] for offer in choice.offers if offer in misfits), None)
+        reason = next(
+            (misfits[candidate] for candidate in choice.candidates if candidate in misfits), None
+        )
         if reason is None:
             value, reason = fitting.cast(as_array(choice.read()), variable.dtype)
         if reason is None:
             values[variable] = value
         else:
-            problems.append(f"{variable.name!r} from {choice.offers[-1].selection.label}: {reason}")
+            problems.append(
+                f"{variable.name!r} from {choice.candidates[-1].selection.label}: {reason}"
+            )
     return values, problems

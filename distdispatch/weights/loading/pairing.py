@@ -1,210 +1,183 @@
-"""Finds the target's variable for each tensor of one source."""
+"""Turns the match of one source with a target into a candidate value for each variable."""
 
-import collections
 import dataclasses
-import logging
+import functools
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable
 
-from distdispatch.text import listing, suggestion
-from distdispatch.weights import adapters
-from distdispatch.weights.conflicts import Offer
-from distdispatch.weights.formats.keras2 import Keras2File
-from distdispatch.weights.loading import keras_order, lora, object_order, torch_layout
-from distdispatch.weights.loading.given_names import GivenNames
-from distdispatch.weights.loading.pairs import Pairing, Pairs, Proposal
-from distdispatch.weights.loading.targets import Target
-from distdispatch.weights.matching import hints
-from distdispatch.weights.matching.layers import Matching, Side
+import numpy as np
+
+from distdispatch.text import listing
+from distdispatch.weights.adapters import keras_lora, peft
+from distdispatch.weights.conflicts import Candidate
+from distdispatch.weights.layer_names import did_you_mean
+from distdispatch.weights.loading import channel_order
+from distdispatch.weights.loading.target import Target
+from distdispatch.weights.matching import hints, matchers
+from distdispatch.weights.matching.match import Conversion, Model, NothingMatchesError
 from distdispatch.weights.selection import Selection
-from distdispatch.weights.tensors import Tensor
+from distdispatch.weights.tensors import Reader, Tensor, as_array
 
-_logger = logging.getLogger("distdispatch")
 _KERAS_2_METRIC = re.compile(r"(^|/)keras_api/metrics/")
 
 
-class NothingMatches(ValueError):
-    """No tensor of a source belongs to any variable of the target."""
+class Pairing:
+    """What one source has for a target.
 
+    Args:
+        selection: The source.
+        target: What is loaded into.
+        fold: Whether to fold LoRA adapters in even where the target has its own.
 
-def pair_with_target(selection: Selection, target: Target, fold: bool = False) -> Pairing:
-    """With `fold`, LoRA adapters are folded in even where the target has its own."""
-    if selection.source.layout == "torch":
-        pairing = torch_layout.pair(selection, target)
-    elif any(tensor.place for tensor in target.variables):
-        pairing = _by_layer(selection, target)
-    else:
-        pairs = _by_route(selection, target) or _by_name(selection, list(selection.chosen), target)
-        pairing = _offered(selection, pairs)
-    if not pairing.offers:
-        raise NothingMatches(
+    Attributes:
+        candidates: The value for each of the target's variables that the source fills.
+        inputs: The source's tensors that each of those values is made from.
+        misfits: Why a candidate cannot be taken, by variable.
+
+    Raises:
+        NothingMatchesError: The source fills no variable.
+        ValueError: Its names are ambiguous, its layout is unknown, or its adapters have no place.
+    """
+
+    def __init__(self, selection: Selection, target: Target, fold: bool) -> None:
+        self.selection, self._target = selection, target
+        self.candidates: dict[Tensor, Candidate] = {}
+        self.inputs: dict[Tensor, tuple[Tensor, ...]] = {}
+        self.misfits: dict[Tensor, str] = {}
+        adapters = keras_lora.find(selection.chosen)
+        self.match = matchers.match(self._source_model(adapters), target)
+        for tensor, variable in self.match.pairs.items():
+            if tensor in selection.chosen:
+                self._add(variable, tensor)
+        if self.match.conversions:
+            orders = channel_order.of(target)
+            for conversion in self.match.conversions.values():
+                self._add_converted(channel_order.applied(conversion, orders, selection))
+        self._require_places_for_factors(fold)
+        self._require_a_match()
+        self._require_layout()
+        self._place_adapters(adapters, fold)
+        self._rescale_adapters()
+
+    @property
+    def used(self) -> set[Tensor]:
+        """The source's tensors that have a variable. One that layers share is stored twice."""
+        return {*self.match.pairs, *(tensor for some in self.inputs.values() for tensor in some)}
+
+    def _source_model(self, adapters: dict[Tensor, keras_lora.Adapter]) -> Model:
+        """Factors follow their kernels into a Keras model, so they take no part in the match."""
+        is_model = self._target.keras_model is not None
+        factors = {factor for adapter in adapters.values() for factor in adapter if is_model}
+        weights = [t for t in self.selection.tensors if not is_state(t) and t not in factors]
+        return Model.of(self.selection, weights)
+
+    def _add(self, variable: Tensor, tensor: Tensor) -> None:
+        self.inputs[variable] = (tensor,)
+        self.candidates[variable] = Candidate(
+            self.selection,
+            tensor,
+            self.selection.reader(tensor),
+            by_structure=tensor in self.match.by_structure,
+            is_inherited=self.selection.is_inherited(tensor),
+        )
+        if tensor in self.match.misfits:
+            self.misfits[variable] = self.match.misfits[tensor]
+
+    def _add_converted(self, conversion: Conversion) -> None:
+        variable, inputs, convert = conversion
+        # Arrays without data give the shape of the result before anything is read.
+        shape = convert(*(np.broadcast_to(False, tensor.shape) for tensor in inputs)).shape
+        self.inputs[variable] = inputs
+        self.candidates[variable] = Candidate(
+            self.selection,
+            dataclasses.replace(inputs[0], shape=shape),
+            functools.partial(_converted, convert, list(map(self.selection.reader, inputs))),
+            is_inherited=all(map(self.selection.is_inherited, inputs)),
+        )
+        if shape != variable.shape:
+            self.misfits[variable] = (
+                f"{inputs[0].name!r} has the shape {inputs[0].shape}, which in Keras's layout is "
+                f"{shape}, and the variable's is {variable.shape}"
+            )
+
+    def _require_places_for_factors(self, fold: bool) -> None:
+        """A PEFT adapter without a base can only go into the target's own adapters."""
+        if fold:
+            peft.require_base(self.selection)
+        factors = peft.unfolded_factors(self.selection)
+        placed = {t for v, some in self.inputs.items() if v not in self.misfits for t in some}
+        if left := [factor.name for factor in factors if factor not in placed]:
+            error = NothingMatchesError if len(left) == len(factors) else ValueError
+            raise error(
+                f"{self.selection.label} is a PEFT adapter. No source is its base, and the target "
+                f"has no LoRA variables that fit {listing(left, 2)}, so nothing was loaded. "
+                f"{peft.ADD_THE_BASE}, or enable LoRA of the same rank on those layers."
+            )
+
+    def _require_a_match(self) -> None:
+        if any(not candidate.is_inherited for candidate in self.candidates.values()):
+            return
+        selection = self.selection
+        names = [t.layer_name or t.name for t in selection.chosen if not selection.is_inherited(t)]
+        if self.match.other_names and not selection.source.rename:
+            option = hints.rename_option(self.match.other_names, self.match.source)
+            advice = f"If they are the target's layers under other names, say so with {option}."
+        else:
+            known = [variable.name for variable in self._target.tensors]
+            close = did_you_mean(names[0], known) if names else ""
+            advice = f"Rename them. {close or f'The target has {listing(known)}.'}"
+        raise NothingMatchesError(
             f"Nothing in {selection.label} matches a variable of the target, so nothing was "
-            f"loaded. It holds {listing(t.layer_name or t.name for t in selection.chosen)}. "
-            f"{selection.layout_hint() or _advice(selection, target)}"
+            f"loaded. It holds {listing(names)}. {selection.layout_hint() or advice}"
         )
-    lora.place_adapters(pairing, selection, target, fold)
-    if selection.layout_hint() and any(map(_is_kernel, pairing.offers)):
-        _logger.warning(
-            '%s Its kernels are loaded without being transposed; layout="keras" confirms that.',
-            selection.layout_hint(),
-        )
-    return pairing
+
+    def _require_layout(self) -> None:
+        """A square kernel would load untransposed, with no sign of it."""
+        hint = self.selection.layout_hint()
+        for variable, (tensor, *_) in self.inputs.items() if hint else ():
+            is_kernel = len(variable.shape) > 1 and not variable.name.endswith(
+                ("weight", "embeddings")
+            )
+            if is_kernel and not self.selection.is_reordered(tensor):
+                raise ValueError(
+                    f"Nothing was loaded. {hint} If {variable.name!r} and the other kernels are "
+                    'already in Keras\'s order, give layout="keras".'
+                )
+
+    def _place_adapters(self, adapters: dict[Tensor, keras_lora.Adapter], fold: bool) -> None:
+        """Gives Keras's adapters to the target's where the rank agrees, and folds in the rest."""
+        for variable, candidate in list(self.candidates.items()):
+            ours, theirs = adapters.get(candidate.tensor), self._target.adapters.get(variable)
+            if ours and theirs and not fold and ours.a.shape == theirs.a.shape:
+                self._add(theirs.a, ours.a)
+                self._add(theirs.b, ours.b)
+            elif ours:
+                read = keras_lora.folded(candidate.tensor, ours, self.selection)
+                self.candidates[variable] = candidate._replace(read=read)
+                self.inputs[variable] += ours
+                for factor in theirs or ():
+                    self.candidates.pop(factor, None)
+
+    def _rescale_adapters(self) -> None:
+        """Keeps an adapter's product the same where the target has another alpha."""
+        for _, b in self._target.adapters.values():
+            if b in self.candidates and (scale := self._target.lora_scales.get(b)):
+                stored = keras_lora.scale_of(self.inputs[b][0], self.selection)
+                if stored is not None and stored != scale:
+                    read = functools.partial(_scaled, self.candidates[b].read, stored / scale)
+                    self.candidates[b] = self.candidates[b]._replace(read=read)
 
 
-def _is_kernel(variable: Tensor) -> bool:
-    return len(variable.shape) > 1 and not variable.name.endswith(("weight", "embeddings"))
-
-
-def _advice(selection: Selection, target: Target) -> str:
-    if target.model is not None and not selection.source.rename:
-        names = GivenNames(target)
-        conflicts = names.conflicts(_as_keras_would(selection, target, names).pairs)
-        renames = {old: new for old, new in conflicts.items() if new}
-        if renames and len(renames) == len(conflicts):
-            option = hints.rename_option(renames, selection.source)
-            return f"If they are the target's layers under other names, say so with {option}."
-    name = next(tensor.layer_name or tensor.name for tensor in selection.chosen)
-    return f"Rename them. {suggestion(name, [tensor.name for tensor in target.variables])}"
-
-
-def _offered(selection: Selection, pairs: Pairs, by_structure: Container[Tensor] = ()) -> Pairing:
-    offers = {
-        variable: Offer(selection, tensor, selection.reader(tensor), tensor in by_structure)
-        for tensor, variable in pairs.items()
-    }
-    return Pairing(offers, set(pairs))
-
-
-def _by_layer(selection: Selection, target: Target) -> Pairing:
-    """Takes first what a rename spells out, then Keras's own pairing, and then searches by name."""
-    renamed = [tensor for tensor in selection.chosen if tensor in selection.spelled_out]
-    pairs = _by_name(selection, renamed, target, stored_only=True)
-    (proposed, gaps), by_structure = _proposal(selection, target, pairs)
-    pairs |= {tensor: found for tensor, found in proposed.items() if tensor in selection.chosen}
-    weights = list(_weights(selection, target))
-    wanted = {tensor for tensor in weights if tensor in selection.chosen} - pairs.keys()
-    free = target.variables.keys() - {*pairs.values(), *proposed.values()}
-    in_place, misfits = proposed, {}
-    if not proposed or (wanted and free):
-        theirs = Side("the target", list(target.variables), free, target.model_name)
-        matching = Matching(Side.of(selection, weights, wanted), theirs)
-        # Beside layers that were matched by attribute, class and order say nothing.
-        wanted -= matching.by_structure if proposed else set()
-        found = {t: v for t, v in matching.pairs.items() if t in wanted and v in free}
-        misfits = {found[t]: reason for t, reason in matching.misfits.items() if t in found}
-        pairs |= found
-        by_structure |= matching.by_structure & wanted
-        if not proposed:
-            in_place, gaps = matching.pairs, list(matching.gaps())
-    pairs |= _optimizer_state(selection, target, in_place)
-    pairing = _offered(selection, pairs, by_structure)
-    return dataclasses.replace(pairing, misfits=misfits, gaps=list(gaps))
-
-
-def _weights(selection: Selection, target: Target) -> Iterator[Tensor]:
-    """The tensors that make up the source's model, without adapters where layers can take them."""
-    adapted = adapters.find(selection.chosen) if target.model is not None else {}
-    factors = {factor for adapter in adapted.values() for factor in adapter}
-    for tensor in selection.tensors:
-        if not _is_state(tensor) and tensor not in factors:
-            yield tensor
-
-
-def _is_state(tensor: Tensor) -> bool:
+def is_state(tensor: Tensor) -> bool:
     """Whether it is something that Keras stores beside weights, and does not list among them."""
     is_seed = tensor.route and tensor.place and tensor.place.variable == "seed_generator_state"
     return bool(tensor.is_optimizer or is_seed or _KERAS_2_METRIC.search(tensor.route or ""))
 
 
-def _proposal(selection: Selection, target: Target, fixed: Pairs) -> tuple[Proposal, set[Tensor]]:
-    """Returns Keras's pairs unless names forbid them, and those that names alone do not give."""
-    if target.model is None:
-        return Proposal({}), set()
-    names = GivenNames(target)
-    proposal = _as_keras_would(selection, target, names)
-    pairs = proposal.pairs
-    if names.conflicts(pairs) or any(pairs.get(t) is not v for t, v in fixed.items()):
-        return Proposal({}), set()
-    return proposal, {t for t, v in pairs.items() if t not in fixed and not names.suffice(t, v)}
+def _converted(convert: Callable[..., np.ndarray], reads: list[Reader]) -> np.ndarray:
+    return convert(*(as_array(read()) for read in reads))
 
 
-def _as_keras_would(selection: Selection, target: Target, names: GivenNames) -> Proposal:
-    weights = list(_weights(selection, target))
-    if isinstance(selection.file, Keras2File):
-        return Proposal(keras_order.of_keras_2(weights, target, names, selection.label))
-    if exported := keras_order.of_export(weights, target):
-        return Proposal(exported)
-    if any(tensor.route for tensor in weights):
-        return object_order.of_checkpoint(weights, selection.chosen, target.outline)
-    return keras_order.of_keras_3(weights, target)
-
-
-def _by_name(
-    selection: Selection, tensors: list[Tensor], target: Target, stored_only: bool = False
-) -> Pairs:
-    known = collections.defaultdict(list)
-    for variable in target.variables:
-        for name in dict.fromkeys([variable.name, *variable.aliases]):
-            known[name].append(variable)
-    pairs: Pairs = {}
-    owners: Pairs = {}
-    # Stored names first, so that a layer name never takes a variable from them.
-    for by_layer in [False] if stored_only else [False, True]:
-        taken = set(owners)
-        for tensor in tensors:
-            name = (tensor.layer_name if by_layer else tensor.name) or ""
-            found = [v for v in known.get(name, ()) if v not in taken and tensor not in pairs]
-            if len(found) > 1:
-                raise ValueError(
-                    f"The name {name!r} in {selection.label} is ambiguous: the target has "
-                    f"{len(found)} such variables. Give the target as a dict of distinct names."
-                )
-            if found and owners.setdefault(found[0], tensor) is not tensor:
-                raise ValueError(
-                    f"The name {name!r} is ambiguous: {selection.label} holds it as "
-                    f"{owners[found[0]].name!r} and as {tensor.name!r}. Include only one of them."
-                )
-            if found:
-                pairs[tensor] = found[0]
-    return pairs
-
-
-def _by_route(selection: Selection, target: Target) -> Pairs:
-    """Matches attributes, below the name that the module was given in `tf.train.Checkpoint`."""
-    routes = {variable.route: variable for variable in target.variables if variable.route}
-    under: dict[str, Pairs] = collections.defaultdict(dict)
-    for tensor in selection.chosen:
-        for start, rest in _splits([tensor.route, tensor.name] if tensor.route else []):
-            if rest in routes:
-                under[start][tensor] = routes[rest]
-                break
-    if "" in under or len(under) < 2:
-        return under.get("") or next(iter(under.values()), {})
-    raise ValueError(
-        f"The target could be any of {listing(under)} in {selection.label}, so the names are "
-        f"ambiguous. Choose one, as in include={next(iter(under)) + '/*'!r}."
-    )
-
-
-def _splits(paths: list[str]) -> Iterator[tuple[str, str]]:
-    for parts in (path.split("/") for path in paths):
-        yield from (
-            ("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts))
-        )
-
-
-def _optimizer_state(selection: Selection, target: Target, weights: Pairs) -> Pairs:
-    """Keras stores an optimizer by position, so every weight must be where it was."""
-    state = {tensor.name: tensor for tensor in selection.chosen if tensor.is_optimizer}
-    if not state:
-        return {}
-    slots = {tensor.name: tensor for tensor in target.optimizer}
-    stored = {name for name in selection.file if name.startswith("optimizer/vars/")}
-    in_place = {variable for tensor, variable in weights.items() if tensor.name in variable.aliases}
-    if not slots or stored != slots.keys() or len(in_place) != len(target.variables):
-        raise ValueError(
-            f"The optimizer state of {selection.label} does not fit the target, so nothing was "
-            "loaded. It needs a Keras 3 file of the same model, and the same optimizer, built: "
-            "model.optimizer.build(model.trainable_variables)."
-        )
-    return {tensor: slots[name] for name, tensor in state.items() if name in slots}
+def _scaled(read: Reader, factor: float) -> np.ndarray:
+    array = as_array(read()).astype(np.float32)  # Keras keeps its factors in float32.
+    return array * np.float32(factor)

@@ -2,21 +2,19 @@
 
 import dataclasses
 import inspect
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import SupportsFloat, TypeAlias
 
 from distdispatch.weights.loading.load import load_into
-from distdispatch.weights.loading.targets import Loadable, Target
+from distdispatch.weights.loading.target import Loadable, Target
 from distdispatch.weights.source import PathLike, Source, Sources, as_source, listed
 
-_logger = logging.getLogger("distdispatch")
 Score: TypeAlias = Callable[..., SupportsFloat]
 
 
 def greedy_soup(target: Loadable, sources: Sources, score: Score) -> list[PathLike | Source]:
-    """Averages the best source with each next best, for as far as the score rises.
+    """Averages the best source with each next best, as long as the score rises.
 
     Sources are ranked by their own scores. Each is then kept only if the uniform mean with it
     scores strictly higher, which takes two calls of `score` for each source but the best.
@@ -66,7 +64,6 @@ class _Trials:
     def __init__(self, target: Loadable, score: Score) -> None:
         self._target, self._model, self._score = target, Target(target), score
         self._before = {tensor: v.numpy() for tensor, v in self._model.variables.items()}
-        self._said: set[str] = set()
         try:
             inspect.signature(score).bind(target)
             self._arguments: tuple[Loadable, ...] = (target,)
@@ -74,11 +71,9 @@ class _Trials:
             self._arguments = ()
 
     def __enter__(self) -> "_Trials":
-        _logger.addFilter(self._is_new)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        _logger.removeFilter(self._is_new)
         if kind is not None:
             self._model.assign(dict(self._before))
 
@@ -95,9 +90,3 @@ class _Trials:
             return float(found)
         except (TypeError, ValueError):
             raise TypeError(f"score must return one number; got {found!r}.") from None
-
-    def _is_new(self, record: logging.LogRecord) -> bool:
-        """Each source is loaded many times, and would repeat its warnings."""
-        is_new = record.getMessage() not in self._said
-        self._said.add(record.getMessage())
-        return is_new

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from distdispatch.weights.source import Source
+from distdispatch.weights.matching.match import Model
 from distdispatch.weights.tensors import plain_name
 
 
-def rename_option(renames: Mapping[str, str], source: Source | None) -> str:
+def rename_option(renames: Mapping[str, str], model: Model) -> str:
     """`renames` starts from the names that the source has after its present rename and prefix."""
-    if source is None:
-        return f"rename={dict(renames)}"
+    assert model.selection is not None
+    source = model.selection.source
     prefix = source.prefix
     keeps_prefix = all(new.startswith(prefix) for new in renames.values())
     renames = {

@@ -1,78 +1,55 @@
-"""Finds which tensors of two Keras models are the same variable.
+"""The matcher that compares two trees of layers.
 
 Layers match by the names that people gave them. Automatic names match by class and order, and only
-where the whole structure around them agrees. Whatever is left open raises.
+where the whole structure around them agrees. Any layer that is left in doubt raises.
 """
 
 import collections
-import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 from distdispatch.text import listing
-from distdispatch.weights import layer_names
-from distdispatch.weights.matching import hints, tree, variables
+from distdispatch.weights.matching import hints, names, variables
+from distdispatch.weights.matching.match import Gap, Match, Pairs
+from distdispatch.weights.matching.structure import Structures
 from distdispatch.weights.matching.tree import Layer
-from distdispatch.weights.selection import Selection
-from distdispatch.weights.source import Source
-from distdispatch.weights.tensors import Place, Tensor
+from distdispatch.weights.tensors import Tensor
 
 
-@dataclasses.dataclass(frozen=True)
-class Side:
-    """A model's tensors. Only doubt about the `wanted` ones is an error.
+def by_layer(match: Match) -> None:
+    """Pairs the variables of layers that have one name, or one place in the same structure."""
+    has_layers = match.target.has_layers or match.source.has_layers
+    wanted = {t for t in match.source.tensors if t in match.source.wanted} - match.pairs.keys()
+    free = set(match.target.wanted) - set(match.pairs.values())
+    if not (has_layers and wanted and free) or names.are_object_checkpoints(match):
+        return
+    search = Search(match, wanted, free)
+    # Beside layers that were matched by attribute, class and order say nothing.
+    wanted -= search.by_structure if match.is_by_position else set()
+    # A merge also names its output after tensors that it does not take.
+    found = {t: v for t, v in search.pairs.items() if match.is_merge or (t in wanted and v in free)}
+    match.pairs |= found
+    match.misfits |= {tensor: why for tensor, why in search.misfits.items() if tensor in found}
+    match.by_structure |= search.by_structure & found.keys()
+    match.gaps += [] if match.is_by_position else search.gaps()
 
-    Attributes:
-        options: What a suggested rename has to fit in with.
-        new_names: Paths that the user chose in a rename.
-        entries: The entries of a run that holds several models.
+
+class Search:
+    """Goes down both trees side by side, and then looks for the remaining names at other depths.
+
+    Args:
+        match: Gives the trees. In a merge, "teacher/head" and "head" are two layers.
+        wanted: The source's tensors for which doubt is an error.
+        free: The target's variables for which it is.
     """
 
-    label: str
-    tensors: Sequence[Tensor]
-    wanted: Collection[Tensor]
-    model_name: str | None = None
-    options: Source | None = None
-    new_names: Collection[str] = ()
-    entries: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, source: Selection, tensors: Sequence[Tensor], wanted: Collection[Tensor]) -> "Side":
-        name, entries = source.file.model_name, list(dict.fromkeys(source.file.entries))
-        several = entries if len(entries) > 1 and not source.source.include else []
-        return cls(source.label, tensors, wanted, name, source.source, source.new_names, several)
-
-
-class Gap(NamedTuple):
-    """A layer that source and target both have, with the variables that only one of them has."""
-
-    layer: str
-    spare: Sequence[Tensor]  # The source's.
-    unfilled: Sequence[Tensor]  # The target's.
-
-
-class Matching:
-    """Matches a source with a target.
-
-    With `exact_paths`, "teacher/head" and "head" are two layers, as they must be in a merge.
-
-    Attributes:
-        pairs: The target's tensor for each of the source's that has one.
-        by_structure: The source's tensors that were not matched by name alone.
-        misfits: Why a tensor does not fit its partner, where the layers differ.
-    """
-
-    def __init__(self, source: Side, target: Side, *, exact_paths: bool = False) -> None:
-        self.pairs: dict[Tensor, Tensor] = {}
+    def __init__(self, match: Match, wanted: Collection[Tensor], free: Collection[Tensor]) -> None:
+        self.pairs: Pairs = {}
         self.by_structure: set[Tensor] = set()
         self.misfits: dict[Tensor, str] = {}
-        self._source, self._target, self._exact_paths = source, target, exact_paths
-        their_places = {t: t.place or _guessed_place(t) for t in target.tensors}
-        our_places = _places(source, their_places.values())
-        ours, theirs = tree.build_both(
-            [(our_places, source.model_name), (their_places, target.model_name)]
-        )
-        self._structures = tree.Structures(ours, theirs, exact_paths)
+        self._source, self._target, self._exact_paths = match.source, match.target, match.is_merge
+        self._wanted, self._free = wanted, free
+        ours, theirs = match.source_tree, match.target_tree
+        self._structures = Structures(ours, theirs, self._exact_paths)
         self._by_name = collections.defaultdict(list)
         for layer in theirs.descendants():
             self._by_name[layer.name].append(layer)
@@ -81,25 +58,18 @@ class Matching:
         self._waiting: collections.deque[Layer] = collections.deque()
         self._roots = _roots(ours, theirs)
         self._pair(*self._roots, by_structure=False)
-        alone = self._search_waiting()
-        self._refuse_doubt(alone, theirs)
+        self._refuse_doubt(self._search_waiting(), theirs)
         self._refuse_unclear()
 
-    def gaps(self) -> Iterator[Gap]:
-        """Yields the layers that were matched while some of their variables were not."""
+    def gaps(self) -> list[Gap]:
+        """Returns the layers that were matched while none of their variables were."""
         taken = set(self.pairs.values())
-        for theirs, ours in self._owners.items():
-            if not _is_wanted(ours, self._source):
-                continue
-            inside = list(ours.tensors()), list(theirs.tensors())
-            is_root = theirs is self._roots[1]
-            # A model may well be loaded in part, but not from a match that gave it nothing.
-            if is_root or (theirs.is_model and not taken.isdisjoint(inside[1])):
-                inside = list(ours.variables), list(theirs.variables)
-            spare = [t for t in inside[0] if t in self._source.wanted and t not in self.pairs]
-            unfilled = [variable for variable in inside[1] if variable not in taken]
-            if (spare and unfilled) or ((spare or unfilled) and not is_root):
-                yield Gap(theirs.path or theirs.name, spare, unfilled)
+        return [
+            Gap(theirs.path, spare, list(theirs.tensors()))
+            for theirs, ours in self._owners.items()
+            if theirs is not self._roots[1] and taken.isdisjoint(theirs.tensors())
+            if (spare := [t for t in ours.tensors() if t in self._wanted and t not in self.pairs])
+        ]
 
     def _pair(self, ours: Layer, theirs: Layer, by_structure: bool) -> None:
         if (rival := self._owners.setdefault(theirs, ours)) is not ours:
@@ -115,12 +85,14 @@ class Matching:
             self._pair(one, other, by_structure or not (one.is_named and one.name == other.name))
         if aligned is not None:
             return
-        names = {layer.name: layer for layer in theirs.children.values()}
-        attributes = {layer.link.key: layer for layer in theirs.children.values()}
-        for child in ours.children.values():
-            namesake = attributes.get(child.link.key) if child.is_attribute else None
-            if child.is_named and child.name in names:
-                self._pair(child, names[child.name], by_structure)
+        named = {layer.name: layer for layer in theirs.children}
+        attributes = {layer.link.key: layer for layer in theirs.children}
+        for child in ours.children:
+            # Keras 3 stores a layer under its attribute, unless a list holds it.
+            key = child.link.key
+            namesake = attributes.get(key) if key and "/" not in key else None
+            if child.is_named and child.name in named:
+                self._pair(child, named[child.name], by_structure)
             elif namesake is not None and self._structures.may_be_same(child, namesake):
                 self._pair(child, namesake, by_structure)
             else:
@@ -131,9 +103,11 @@ class Matching:
         alone = []
         while self._waiting:
             layer = self._waiting.popleft()
-            is_wanted = _is_wanted(layer, self._source)
+            is_wanted = _holds_any(layer, self._wanted)
             found = [
-                o for o in self._by_name[layer.name] if layer.is_named and self._is_along(layer, o)
+                o
+                for o in self._by_name[layer.name]
+                if layer.is_named and self._paths_agree(layer, o)
             ]
             if len(found) > 1 and is_wanted:
                 raise self._ambiguous(layer, found)
@@ -142,12 +116,12 @@ class Matching:
             ):
                 self._pair(layer, found[0], by_structure=False)
             elif layer.children and (layer.is_named or layer.is_model):
-                self._waiting += layer.children.values()
+                self._waiting += layer.children
             elif is_wanted:
                 alone.append(layer)
         return alone
 
-    def _is_along(self, ours: Layer, theirs: Layer) -> bool:
+    def _paths_agree(self, ours: Layer, theirs: Layer) -> bool:
         """Whether two layers of one name sit in models that allow them to be the same."""
         if any(not (layer.is_named or layer.is_model) for layer in theirs.lineage[:-1]):
             return False
@@ -165,13 +139,13 @@ class Matching:
         ]
 
     def _pair_variables(self, ours: Layer, theirs: Layer, by_structure: bool) -> None:
-        wanted = self._source.wanted
+        wanted = self._wanted
         outcome = variables.pair(ours.variables, theirs.variables, wanted, theirs.path)
         self.pairs |= outcome.pairs
         self.misfits |= outcome.misfits
         if by_structure:
             self.by_structure.update(outcome.pairs)
-        if any(tensor in wanted for tensor in outcome.unclear) and _is_wanted(theirs, self._target):
+        if any(tensor in wanted for tensor in outcome.unclear) and _holds_any(theirs, self._free):
             self._unclear[ours] = theirs
 
     def _refuse_doubt(self, alone: list[Layer], theirs: Layer) -> None:
@@ -180,7 +154,7 @@ class Matching:
             layer
             for layer in theirs.descendants()
             if not layer.is_model
-            and _is_wanted(layer, self._target)
+            and _holds_any(layer, self._free)
             and taken.isdisjoint(layer.tensors())
         ]
         renames = {}
@@ -193,7 +167,9 @@ class Matching:
             hint = (
                 "Exclude them, give each source a prefix" if self._exact_paths else "Exclude them"
             )
-            if entries := self._source.entries:
+            selection = self._source.selection
+            entries = selection.file.entries if selection and not selection.source.include else []
+            if len(set(entries)) > 1:
                 hint = f"Take one entry, as in include={entries[0] + '/*'!r}. {hint}"
             raise ValueError(
                 f"The layers {listing(renames)} of {self._source.label} cannot be told apart from "
@@ -221,7 +197,7 @@ class Matching:
     def _refuse_unclear(self) -> None:
         renames = {}
         for ours, theirs in self._unclear.items():
-            places = {t: place for t, place in ours.variables.items() if t in self._source.wanted}
+            places = {t: place for t, place in ours.variables.items() if t in self._wanted}
             if len({place.parts[-1] for place in places.values()}) < len(places):
                 raise ValueError(
                     f"{listing(t.name for t in places)} of {self._source.label} could each belong "
@@ -241,7 +217,7 @@ class Matching:
             )
 
     def _hint(self, renames: Mapping[str, str]) -> str:
-        return hints.rename_option(renames, self._source.options)
+        return hints.rename_option(renames, self._source)
 
 
 def _roots(ours: Layer, theirs: Layer) -> tuple[Layer, Layer]:
@@ -254,37 +230,19 @@ def _roots(ours: Layer, theirs: Layer) -> tuple[Layer, Layer]:
             if len(inner) == 1 and all(layer.name != part.name for layer in part.descendants()):
                 return (ours, inner[0]) if part is ours else (inner[0], theirs)
     if not ours.children and not theirs.variables and len(theirs.children) == 1:
-        return ours, next(iter(theirs.children.values()))
+        return ours, theirs.children[0]
     return ours, theirs
 
 
 def _likeliest(layer: Layer, others: Sequence[Layer]) -> Layer:
     """A suggestion must load, so equal shapes count first, and then an equal depth."""
-    shapes, depth = layer.shapes(), len(layer.lineage)
-    return min(others, key=lambda other: (other.shapes() != shapes, len(other.lineage) != depth))
+    shapes, depth = _shapes(layer), len(layer.lineage)
+    return min(others, key=lambda other: (_shapes(other) != shapes, len(other.lineage) != depth))
 
 
-def _places(side: Side, others: Collection[Place]) -> dict[Tensor, Place]:
-    """Where a file has only names, a rename to one of the other model's layers pins that layer."""
-    paths = {"/".join(p.parts[:depth]) for p in others for depth in range(1, len(p.parts))}
-    pinned = [name.split("/") for name in side.new_names if name in paths]
-    places = {}
-    for tensor in side.tensors:
-        place = tensor.place or _guessed_place(tensor)
-        if tensor.place is None and pinned:
-            count = max((len(p) for p in pinned if place.parts[: len(p)] == p), default=0)
-            chain = [link._replace(pinned=True) for link in place.chain[:count]]
-            place = place._replace(chain=(*chain, *place.chain[count:]))
-        places[tensor] = place
-    return places
+def _shapes(layer: Layer) -> list[tuple[int, ...]]:
+    return sorted(tensor.shape for tensor in layer.tensors())
 
 
-def _guessed_place(tensor: Tensor) -> Place:
-    owner, marker, position = tensor.name.rpartition("/vars/")
-    if marker and position.isdecimal():
-        return Place(layer_names.stored_chain(owner, {}), None, int(position))
-    return Place.from_name(tensor.name)
-
-
-def _is_wanted(layer: Layer, side: Side) -> bool:
-    return any(tensor in side.wanted for tensor in layer.tensors())
+def _holds_any(layer: Layer, tensors: Collection[Tensor]) -> bool:
+    return any(tensor in tensors for tensor in layer.tensors())

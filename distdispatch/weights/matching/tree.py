@@ -1,8 +1,8 @@
-"""A model's layers as a tree, and whether two such trees have one structure."""
+"""A model's layers as a tree. Files and targets are both described by it."""
 
-import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from distdispatch.weights import layer_names
 from distdispatch.weights.tensors import Link, Place, Tensor
@@ -10,12 +10,27 @@ from distdispatch.weights.tensors import Link, Place, Tensor
 
 @dataclasses.dataclass(eq=False)
 class Layer:
+    """A layer that holds weights, itself or further down.
+
+    Attributes:
+        kind: Its class in snake case, where that is known.
+        is_named: Whether someone chose its name.
+        order: Its rank in the model, where the file records that.
+        is_shared: Whether Keras stores it under another parent.
+        keras_layer: The layer itself, in a target that is a Keras model.
+        attributes: The Python attributes that hold each sublayer and variable, as "blocks/0".
+    """
+
     link: Link
     parent: "Layer | None" = None
     kind: str | None = None
-    is_named: bool = False  # Someone chose its name.
-    children: dict[Link, "Layer"] = dataclasses.field(default_factory=dict)
+    is_named: bool = False
+    order: int | None = None
+    is_shared: bool = False
+    sublayers: list["Layer"] = dataclasses.field(default_factory=list)
     variables: dict[Tensor, Place] = dataclasses.field(default_factory=dict)
+    keras_layer: Any = None
+    attributes: dict["Layer | Tensor", list[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -26,9 +41,9 @@ class Layer:
         return self.kind in layer_names.MODEL_KINDS
 
     @property
-    def is_attribute(self) -> bool:
-        """Whether Keras 3 stored it under an attribute's name, and not by its position."""
-        return self.link.key is not None and "/" not in self.link.key
+    def children(self) -> list["Layer"]:
+        """The sublayers that are stored here, so that a search meets a shared layer once."""
+        return [layer for layer in self.sublayers if not layer.is_shared]
 
     @property
     def lineage(self) -> list["Layer"]:
@@ -40,37 +55,63 @@ class Layer:
         return "/".join(layer.name for layer in self.lineage)
 
     def descendants(self) -> Iterator["Layer"]:
-        for child in self.children.values():
+        for child in self.children:
             yield child
             yield from child.descendants()
 
+    def walk(self) -> Iterator["Layer"]:
+        """Yields this layer and each one inside it, shared ones too."""
+        yield self
+        for sublayer in self.sublayers:
+            yield from sublayer.walk()
+
     def tensors(self) -> Iterator[Tensor]:
-        for layer in (self, *self.descendants()):
-            yield from layer.variables
+        return (tensor for layer in self.walk() for tensor in layer.variables)
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        return sorted(tensor.shape for tensor in self.tensors())
+    def sublayer(self, name: str) -> "Layer | None":
+        return next((layer for layer in self.sublayers if layer.name == name), None)
+
+    def names_of(self, part: "Layer | Tensor") -> list[str]:
+        """Returns the name of a sublayer or variable, and then the attributes that hold it."""
+        name = part.name if isinstance(part, Layer) else self.variables[part].parts[-1]
+        return [name, *self.attributes.get(part, ())]
+
+    def variable(self, *names: str) -> Tensor | None:
+        """Returns the variable that has the first of `names` to be found."""
+        return next((v for name in names for v in self.variables if name in self.names_of(v)), None)
+
+    def unwrapped(self) -> "Layer":
+        """Returns the cell of an RNN, the layer of a TimeDistributed, or else this layer."""
+        is_wrapper = len(self.sublayers) == 1 and not self.variables
+        return self.sublayers[0].unwrapped() if is_wrapper else self
 
 
-def build_both(sides: Sequence[tuple[Mapping[Tensor, Place], str | None]]) -> list[Layer]:
-    """Builds the tree for each side's places and model name. Each side informs the other."""
-    links = {link for places, _ in sides for place in places.values() for link in place.chain}
+def build(places: Mapping[Tensor, Place], name: str | None, links: Collection[Link]) -> Layer:
+    """Returns the root of a model's tree.
+
+    Args:
+        places: Where each tensor sits.
+        name: The model's name.
+        links: Those of both models of a match, since one may record classes that the other lacks.
+    """
     kinds = {link.kind for link in links if link.kind}
     # "rnn_1" looks automatic, until a side that records classes shows it to be an LSTM's name.
-    chosen = {link.label for link in links if link.kind and layer_names.is_identity(link, kinds)}
-    roots = []
-    for places, model_name in sides:
-        roots.append(root := Layer(Link(model_name)))
-        joined = _renamed_into(places.values())
-        for tensor, place in places.items():
-            layer = root
-            for depth, link in enumerate(place.chain, 1):
-                link = joined.get(tuple(place.parts[:depth]), link)
-                if link not in layer.children:
-                    layer.children[link] = _layer(link, layer, kinds, chosen)
-                layer = layer.children[link]
-            layer.variables[tensor] = place
-    return roots
+    chosen = {link.label for link in links if link.kind and layer_names.is_chosen(link, kinds)}
+    root, renamed = Layer(Link(name)), _renamed_into(places.values())
+    layers: dict[tuple[Layer, Link], Layer] = {}
+    for tensor, place in places.items():
+        layer, parts = root, place.parts
+        for depth, link in enumerate(place.chain, 1):
+            link = renamed.get(tuple(parts[:depth]), link)
+            if (layer, link) not in layers:
+                layers[layer, link] = _new_layer(link, layer, kinds, chosen)
+                # Keras 2, which records no classes, reorders nested layers when some are frozen.
+                if link.kind or layer is root or layer.link.is_folder:
+                    layers[layer, link].order = place.order
+                layer.sublayers.append(layers[layer, link])
+            layer = layers[layer, link]
+        layer.variables[tensor] = place
+    return root
 
 
 def _renamed_into(places: Iterable[Place]) -> dict[tuple[str, ...], Link]:
@@ -83,112 +124,8 @@ def _renamed_into(places: Iterable[Place]) -> dict[tuple[str, ...], Link]:
     }
 
 
-def _layer(link: Link, parent: Layer, kinds: set[str], chosen: set[str]) -> Layer:
-    if link.kind is None and link.name in chosen and not layer_names.is_identity(link, kinds):
+def _new_layer(link: Link, parent: Layer, kinds: set[str], chosen: set[str]) -> Layer:
+    is_named = layer_names.is_chosen(link, kinds)
+    if link.kind is None and link.name in chosen and not is_named:
         return Layer(link, parent, kind=None, is_named=True)
-    return Layer(
-        link, parent, layer_names.kind_of(link, kinds), layer_names.is_identity(link, kinds)
-    )
-
-
-class Structures:
-    """Lines up the layers of two trees by class and order."""
-
-    def __init__(self, one: Layer, other: Layer, exact_paths: bool) -> None:
-        self._exact_paths = exact_paths
-        self._names = [
-            {layer.name for layer in r.descendants() if layer.is_named} for r in (one, other)
-        ]
-
-    def may_be_same(self, one: Layer, other: Layer) -> bool:
-        """Whether the names of two layers in the same position allow them to be one."""
-        if one.name == other.name:
-            return True
-        if one.link.pinned or other.link.pinned:
-            return False
-        if one.is_named and other.is_named:
-            # An attribute stores no class, so a custom layer's automatic name looks chosen.
-            stems = {layer_names.split_number(layer.name)[0] for layer in (one, other)}
-            return (
-                one.kind is None and other.kind is None and bool(one.link.key) and len(stems) == 1
-            )
-        return not (
-            (one.is_named and one.name in self._names[1])
-            or (other.is_named and other.name in self._names[0])
-        )
-
-    def unwrapped(self, one: Layer, other: Layer) -> tuple[Layer, Layer]:
-        """Looks inside a layer where only one side records its cell, or what it wraps."""
-        if other.variables and not other.children and (inner := self._wrapped(one)):
-            return self.unwrapped(inner, other)
-        if one.variables and not one.children and (inner := self._wrapped(other)):
-            return self.unwrapped(one, inner)
-        return one, other
-
-    def _wrapped(self, layer: Layer) -> Layer | None:
-        if layer.variables or len(layer.children) != 1:
-            return None
-        [inner] = layer.children.values()
-        is_cell = inner.link.key == "cell" or (inner.kind or "").endswith("_cell")
-        is_unnamed = layer.parent is not None and not (inner.is_named or self._exact_paths)
-        return inner if is_cell or is_unnamed or layer.kind == "time_distributed" else None
-
-    def aligned(self, one: Layer, other: Layer) -> list[tuple[Layer, Layer]] | None:
-        """Pairs the layers inside two layers, or returns None unless the whole structure agrees."""
-        ones, others = list(one.children.values()), list(other.children.values())
-        if all(layer.link.key for layer in (*ones, *others)):
-            return self._checked(_by_key(ones, others))
-        pairs = self._checked(_by_class(ones, others))
-        if pairs is None:  # Most formats do not record which nested model holds a layer.
-            pairs = self._checked(_by_class(self._flat(ones, others), self._flat(others, ones)))
-        return pairs
-
-    def _flat(self, layers: list[Layer], others: list[Layer]) -> list[Layer]:
-        names, flat = {other.name for other in others if other.is_named}, []
-        for layer in layers:
-            stays = layer.is_named and (self._exact_paths or layer.name in names)
-            is_wrapper = layer.is_model and not layer.variables and not stays
-            flat += self._flat(list(layer.children.values()), others) if is_wrapper else [layer]
-        return flat
-
-    def _checked(self, pairs: list[tuple[Layer, Layer]] | None) -> list[tuple[Layer, Layer]] | None:
-        for one, other in pairs or ():
-            if one.is_named and one.name == other.name:
-                continue
-            if not self.may_be_same(one, other):
-                return None
-            one, other = self.unwrapped(one, other)
-            if bool(one.variables) != bool(other.variables) or self.aligned(one, other) is None:
-                return None
-        return pairs
-
-
-def _by_key(ones: list[Layer], others: list[Layer]) -> list[tuple[Layer, Layer]] | None:
-    keyed = {layer.link.key: layer for layer in others}
-    if not len(ones) == len(others) == len(keyed) or {one.link.key for one in ones} != set(keyed):
-        return None
-    return [(one, keyed[one.link.key]) for one in ones]
-
-
-def _by_class(ones: list[Layer], others: list[Layer]) -> list[tuple[Layer, Layer]] | None:
-    named = {layer.name: layer for layer in others}
-    pairs = [(one, named[one.name]) for one in ones if one.is_named and one.name in named]
-    paired = {layer for pair in pairs for layer in pair}
-    classes: dict[str | None, tuple[list[Layer], list[Layer]]] = collections.defaultdict(
-        lambda: ([], [])
-    )
-    for side, layers in enumerate((ones, others)):
-        for layer in layers:
-            if layer not in paired:
-                classes["model" if layer.is_model else layer.kind][side].append(layer)
-    for kind, (left, right) in classes.items():
-        if kind is None or len(left) != len(right):
-            return None
-        # Automatic numbers give the order of creation, which files keep when they lose the model's.
-        if all(layer.link.name and not layer.is_named for layer in (*left, *right)):
-            for layers in (left, right):
-                if len({layer.name for layer in layers}) < len(layers):
-                    return None
-                layers.sort(key=lambda layer: layer_names.split_number(layer.name)[1])
-        pairs += zip(left, right, strict=True)
-    return pairs
+    return Layer(link, parent, layer_names.kind_of(link, kinds), is_named)

@@ -19,7 +19,7 @@ Variables = Mapping[Tensor, Place]
 
 
 class Outcome(NamedTuple):
-    """Attributes: `unclear` are tensors for which neither names nor positions can be compared."""
+    """The pairs, why some do not fit, and the tensors with no name or position to compare."""
 
     pairs: dict[Tensor, Tensor]
     misfits: dict[Tensor, str]

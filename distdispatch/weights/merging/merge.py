@@ -1,13 +1,12 @@
 """Combines several weights files into one."""
 
-import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Sequence
 
-from distdispatch.weights import adapters, conflicts
-from distdispatch.weights.conflicts import Choice, Offer, OnConflict
+from distdispatch.weights import conflicts
+from distdispatch.weights.adapters import keras_lora, peft
+from distdispatch.weights.conflicts import Candidate, Choice, OnConflict
 from distdispatch.weights.merging import grouping
 from distdispatch.weights.merging.output import Output
 from distdispatch.weights.methods.base import Method
@@ -15,8 +14,6 @@ from distdispatch.weights.report import FuseReport
 from distdispatch.weights.selection import Selection
 from distdispatch.weights.source import PathLike, Sources
 from distdispatch.weights.tensors import Tensor, Value
-
-_logger = logging.getLogger("distdispatch")
 
 
 def merge(
@@ -38,7 +35,7 @@ def merge(
     array([2., 4.])
 
     Args:
-        sources: Paths or `Source`s.
+        sources: Paths or `Source`s. A PEFT adapter is folded into its base, which is one of them.
         output: A TensorFlow checkpoint prefix, or a name that ends in ".npz", ".safetensors" or
             ".weights.h5".
         on_conflict: Which of several sources of one name wins: "last" or "first". "mean" averages
@@ -46,6 +43,9 @@ def merge(
         overwrite: Whether to replace an existing output.
         dry_run: Whether to check and report only.
         on_progress: Called with the bytes read so far, and their total.
+
+    Returns:
+        Where each tensor came from.
 
     Raises:
         FileNotFoundError: A source does not exist.
@@ -56,12 +56,15 @@ def merge(
     """
     checked = conflicts.checked_sources(sources, on_conflict)
     destination = Output(output)
-    with contextlib.ExitStack() as stack:
-        selections = [stack.enter_context(Selection(source)) for source in checked]
+    has_base = isinstance(on_conflict, Method) and on_conflict.base is not None
+    with peft.opened(checked, is_base_last=has_base) as selections:
+        for selection in selections:
+            peft.require_base(selection)
+            _refuse_torch_kernels(selection)
         destination.require_free(selections, overwrite)
         groups = _grouped(selections, on_conflict)
-        offers = {tensor.name: some for tensor, some in groups.items()}
-        choices, report = conflicts.settle(offers, on_conflict, selections)
+        candidates = {tensor.name: some for tensor, some in groups.items()}
+        choices, report = conflicts.resolve(candidates, on_conflict, selections)
         fused = {_like(tensor, choices[tensor.name]): choices[tensor.name] for tensor in groups}
         total, done = sum(tensor.nbytes for tensor in fused), 0
 
@@ -73,50 +76,43 @@ def merge(
                 on_progress(done, total)
             return value
 
-        pending = [(tensor, functools.partial(read, tensor)) for tensor in fused]
-        write = destination.prepare(pending, list(groups.values()), selections)
-        for selection in selections:
-            _warn_of_torch_kernels(selection)
+        lazy = [(tensor, functools.partial(read, tensor)) for tensor in fused]
+        write = destination.prepare(lazy, list(groups.values()), selections)
         if not dry_run:
             write()
     return report
 
 
-def _grouped(selections: Sequence[Selection], rule: OnConflict) -> dict[Tensor, list[Offer]]:
-    """Folds LoRA adapters in first where they would be blended: a mean of factors is no mean."""
-    if not isinstance(rule, Method):
-        adapted = [adapters.find(selection.chosen) for selection in selections]
-        if rule != "mean" or not any(adapted) or not _share_a_layer(selections):
-            return grouping.group(selections)
-    for selection in selections:
-        adapters.fold_all(selection)
+def _grouped(selections: Sequence[Selection], rule: OnConflict) -> dict[Tensor, list[Candidate]]:
+    """Folds Keras's adapters in before a blend: a mean of factors is not that of products."""
+    # Sources that each have a prefix of their own lie side by side, and are not blended.
+    may_overlap = len({selection.source.prefix for selection in selections}) < len(selections)
+    if isinstance(rule, Method) or (rule == "mean" and may_overlap):
+        for selection in selections:
+            keras_lora.fold_all(selection)
     return grouping.group(selections)
-
-
-def _share_a_layer(selections: Sequence[Selection]) -> bool:
-    """Sources that each have a prefix of their own lie side by side."""
-    return len({selection.source.prefix for selection in selections}) < len(selections)
 
 
 def _like(tensor: Tensor, choice: Choice) -> Tensor:
     """A group is named by its first source, but has the shape and dtype of the one that wins."""
-    offer, place = choice.offers[-1], tensor.place
-    winner = offer.tensor
+    candidate, place = choice.candidates[-1], tensor.place
+    winner = candidate.tensor
     if place is not None:
-        scale = adapters.scale_of(winner, offer.selection) if adapters.is_factor(winner) else None
+        scale = keras_lora.scale_of(winner, candidate.selection) if winner.is_lora_factor else None
         place = place._replace(lora_scale=scale)
     return dataclasses.replace(tensor, shape=winner.shape, dtype=winner.dtype, place=place)
 
 
-def _warn_of_torch_kernels(selection: Selection) -> None:
-    source = selection.source
-    if source.layout == "keras" or source.transform or not selection.file.looks_like_torch():
+def _refuse_torch_kernels(selection: Selection) -> None:
+    """Under Keras's name, a kernel that was never transposed would look as if it had been."""
+    if selection.source.layout == "keras" or not selection.file.looks_like_torch():
         return
-    if any(
-        t.name.endswith("kernel") and old.endswith("weight") for t, old in selection.chosen.items()
-    ):
-        _logger.warning(
-            "%s looks like PyTorch's weights, and merge does not transpose those that are renamed "
-            'to kernels. Load the output with layout="torch".',
-            selection.label,
-        )
+    for tensor, stored in selection.chosen.items():
+        is_renamed = tensor.name.endswith("kernel") and stored.endswith("weight")
+        if is_renamed and not selection.is_reordered(tensor):
+            raise ValueError(
+                f"{selection.label} looks like PyTorch's weights, and merge does not transpose "
+                f"{stored!r}, which is renamed to a kernel. Leave its name ending in 'weight' and "
+                'load the output with layout="torch". If it is in Keras\'s order, give '
+                'layout="keras".'
+            )

@@ -3,15 +3,15 @@
 import collections
 from collections.abc import Sequence
 
-from distdispatch.weights.conflicts import Offer
+from distdispatch.weights.conflicts import Candidate
 from distdispatch.weights.formats.checkpoint import CheckpointFile
-from distdispatch.weights.formats.object_graph import ATTRIBUTES, Union
+from distdispatch.weights.formats.object_graph import Union
 from distdispatch.weights.selection import Selection
-from distdispatch.weights.tensors import VALUE_SUFFIX, Tensor
+from distdispatch.weights.tensors import ATTRIBUTES, VALUE_SUFFIX, Tensor
 
 
 def keys_and_graph(
-    tensors: Sequence[Tensor], offers: Sequence[Sequence[Offer]]
+    tensors: Sequence[Tensor], candidates: Sequence[Sequence[Candidate]]
 ) -> tuple[list[str], bytes | None]:
     """A tensor from a Saver keeps its plain key, so that both ways of restoring find it."""
     keys = [
@@ -21,7 +21,7 @@ def keys_and_graph(
         return keys, None
     union = Union()
     kept: dict[Selection, dict[int, int]] = collections.defaultdict(dict)
-    for tensor, key, some in zip(tensors, keys, offers, strict=True):
+    for tensor, key, some in zip(tensors, keys, candidates, strict=True):
         route = (tensor.route or tensor.name).partition(ATTRIBUTES)[0]
         node = union.detached_node(key) if "/.OPTIMIZER_SLOT/" in route else union.node_at(route)
         for selection, own, *_ in some:

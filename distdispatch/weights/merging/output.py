@@ -11,11 +11,11 @@ import filelock
 
 from distdispatch import atomic
 from distdispatch.text import listing
-from distdispatch.weights.conflicts import Offer
+from distdispatch.weights.conflicts import Candidate
 from distdispatch.weights.formats import keras3, npz, safetensors
 from distdispatch.weights.formats.paths import checkpoint_files
 from distdispatch.weights.selection import Selection
-from distdispatch.weights.tensors import Pending
+from distdispatch.weights.tensors import LazyTensor
 
 _WRITABLE = (".npz", ".safetensors", ".weights.h5")
 _UNWRITABLE = (".h5", ".hdf5", ".keras", ".pb", ".npy", ".pt", ".pth", ".zip", ".json", ".index")
@@ -23,6 +23,8 @@ _INSTEAD = "Load the sources into the model with load_into, and then call model.
 
 
 class Output:
+    """The path that a merge writes. Its ending gives the format."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser()
         name = self._path.name.lower()
@@ -56,23 +58,23 @@ class Output:
 
     def prepare(
         self,
-        pending: Sequence[Pending],
-        offers: Sequence[Sequence[Offer]],
+        lazy: Sequence[LazyTensor],
+        candidates: Sequence[Sequence[Candidate]],
         selections: Sequence[Selection],
     ) -> Callable[[], None]:
         """Checks that the format can hold the tensors, and returns a function that writes them."""
         if self._suffix is None:
-            return lambda: self._write_checkpoint(pending, offers)
+            return lambda: self._write_checkpoint(lazy, candidates)
         if self._suffix == ".weights.h5":
-            layers = _one_keras_structure(pending, selections)
-            return lambda: self._write_file(lambda path: keras3.write(path, pending, layers))
+            layers = _one_keras_structure(lazy, selections)
+            return lambda: self._write_file(lambda path: keras3.write(path, lazy, layers))
         module = npz if self._suffix == ".npz" else safetensors
-        for tensor, _ in pending:
+        for tensor, _ in lazy:
             module.require_writable(tensor)
         if module is npz:
-            return lambda: self._write_file(lambda path: npz.write(path, pending))
+            return lambda: self._write_file(lambda path: npz.write(path, lazy))
         is_torch = all(s.file.is_from_torch and s.source.layout != "keras" for s in selections)
-        return lambda: self._write_file(lambda path: safetensors.write(path, pending, is_torch))
+        return lambda: self._write_file(lambda path: safetensors.write(path, lazy, is_torch))
 
     def _write_file(self, write: Callable[[Path], None]) -> None:
         with self._scratch() as folder:
@@ -80,15 +82,15 @@ class Output:
             atomic.publish(folder / "merged", self._path)
 
     def _write_checkpoint(
-        self, pending: Sequence[Pending], offers: Sequence[Sequence[Offer]]
+        self, lazy: Sequence[LazyTensor], candidates: Sequence[Sequence[Candidate]]
     ) -> None:
         from distdispatch.weights.formats import checkpoint
         from distdispatch.weights.merging.object_graph import keys_and_graph
 
-        keys, graph = keys_and_graph([tensor for tensor, _ in pending], offers)
+        keys, graph = keys_and_graph([tensor for tensor, _ in lazy], candidates)
         keyed = [
             (dataclasses.replace(t, name=key), read)
-            for key, (t, read) in zip(keys, pending, strict=True)
+            for key, (t, read) in zip(keys, lazy, strict=True)
         ]
         with self._scratch() as folder:
             checkpoint.write(folder, self._path, keyed, graph)
@@ -112,7 +114,7 @@ class Output:
 
 
 def _one_keras_structure(
-    pending: Sequence[Pending], selections: Sequence[Selection]
+    lazy: Sequence[LazyTensor], selections: Sequence[Selection]
 ) -> dict[str, str | None]:
     """Keras reads `.weights.h5` by position, so the output must be one model's, with no gaps."""
     files = [selection.file for selection in selections]
@@ -123,7 +125,7 @@ def _one_keras_structure(
                 f"Keras reads .weights.h5 by position, so it needs Keras 3 sources of one "
                 f"structure, and {selection.label} is not. {_INSTEAD}"
             )
-    if odd := weights[0] ^ {tensor.name for tensor, _ in pending if not tensor.is_optimizer}:
+    if odd := weights[0] ^ {tensor.name for tensor, _ in lazy if not tensor.is_optimizer}:
         raise ValueError(
             f"Keras reads .weights.h5 by position, and {listing(sorted(odd))} would be missing or "
             f"out of place. {_INSTEAD}"

@@ -10,8 +10,8 @@ from distdispatch.checks import positive_number
 from distdispatch.weights.source import Source
 from distdispatch.weights.tensors import Reader, as_array
 
-# Values are widened in pieces that fit the processor's cache, so that no second copy is made.
-_PIECE = 1 << 15
+# Values are widened in chunks that fit the processor's cache, so that no second copy is made.
+_CHUNK = 1 << 15
 
 
 class Term(NamedTuple):
@@ -52,8 +52,8 @@ def require_no_negative_weight(sources: Sequence[Source]) -> None:
             raise ValueError(f"{error} Only methods with a base take a negative one.") from None
 
 
-def pieces(size: int) -> Iterator[slice]:
-    return (slice(start, start + _PIECE) for start in range(0, size, _PIECE))
+def chunks(size: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, size, _CHUNK))
 
 
 def weighted_sum(terms: Sequence[Term], size: int, dtype: type[np.inexact]) -> np.ndarray:
@@ -62,7 +62,7 @@ def weighted_sum(terms: Sequence[Term], size: int, dtype: type[np.inexact]) -> n
     for term in terms:
         if term.weight:
             values = term.values()
-            for piece in pieces(size):
-                total[piece] += values[piece].astype(dtype) * term.weight
+            for chunk in chunks(size):
+                total[chunk] += values[chunk].astype(dtype) * term.weight
             del values
     return total

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distdispatch.weights.methods.base import Method, Term, pieces
+from distdispatch.weights.methods.base import Method, Term, chunks
 from distdispatch.weights.source import Source
 
 _PARALLEL = 0.9995
@@ -37,8 +37,8 @@ class Slerp(Method):
             angle = math.acos(cosine)
             shares = [math.sin(share * angle) / math.sin(angle) for share in shares]
         result = np.empty(first.size, dtype)
-        for piece in pieces(first.size):
-            result[piece] = shares[0] * _wide(first[piece]) + shares[1] * _wide(second[piece])
+        for chunk in chunks(first.size):
+            result[chunk] = shares[0] * _wide(first[chunk]) + shares[1] * _wide(second[chunk])
         return result
 
 
@@ -46,8 +46,8 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
     """0 if either is all zeros, as in mergekit, and NaN if either is not finite."""
     products = np.zeros(3)
     with np.errstate(invalid="ignore"):
-        for piece in pieces(first.size):
-            one, other = _wide(first[piece]), _wide(second[piece])
+        for chunk in chunks(first.size):
+            one, other = _wide(first[chunk]), _wide(second[chunk])
             products += one @ other, one @ one, other @ other
         norms = np.sqrt(products[1:])
         return float(products[0] / np.where(norms > _LEAST_NORM, norms, 1).prod())

@@ -7,12 +7,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from distdispatch.weights.methods.base import Method, Term, pieces
+from distdispatch.weights.methods.base import Method, Term, chunks
 from distdispatch.weights.source import Source
 
-Pieces: TypeAlias = Iterator[tuple[slice, np.ndarray]]
-# Thins out a change, piece by piece. It does the same each time that it is called.
-Thinning: TypeAlias = Callable[[Pieces], Pieces]
+Chunks: TypeAlias = Iterator[tuple[slice, np.ndarray]]
+# Drops some of a change's values, chunk by chunk. Each call drops the same ones.
+Sparsifier: TypeAlias = Callable[[Chunks], Chunks]
 
 
 class _Base:
@@ -26,11 +26,11 @@ class _Base:
     def zeros(self) -> np.ndarray:
         return np.zeros(self.values.size, self.wide)
 
-    def change(self, values: np.ndarray) -> Pieces:
-        for piece in pieces(values.size):
-            now, before = values[piece].astype(self.wide), self.values[piece].astype(self.wide)
+    def change(self, values: np.ndarray) -> Chunks:
+        for chunk in chunks(values.size):
+            now, before = values[chunk].astype(self.wide), self.values[chunk].astype(self.wide)
             # A mask may hold -inf in both, which is no change.
-            yield piece, np.subtract(now, before, out=np.zeros_like(now), where=now != before)
+            yield chunk, np.subtract(now, before, out=np.zeros_like(now), where=now != before)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,22 +49,22 @@ class TaskArithmetic(Method):
         assert base is not None
         start = _Base(base.values(), dtype)
         total = start.zeros()
-        thinnings: dict[Term, Thinning] = {}
+        sparsifiers: dict[Term, Sparsifier] = {}
         for term in (term for term in terms if term.weight):
             values = term.values()
-            thinnings[term] = self._thinning(start, values, term, key)
-            for piece, change in thinnings[term](start.change(values)):
-                total[piece] += change * term.weight
+            sparsifiers[term] = self._sparsifier(start, values, term, key)
+            for chunk, change in sparsifiers[term](start.change(values)):
+                total[chunk] += change * term.weight
             del values
-        self._elect(total, start, thinnings)
-        for piece in pieces(total.size):
-            total[piece] = total[piece] * self.scale + start.values[piece].astype(start.wide)
+        self._elect(total, start, sparsifiers)
+        for chunk in chunks(total.size):
+            total[chunk] = total[chunk] * self.scale + start.values[chunk].astype(start.wide)
         return total.astype(dtype, copy=False)
 
-    def _thinning(self, start: _Base, values: np.ndarray, term: Term, key: str) -> Thinning:
+    def _sparsifier(self, start: _Base, values: np.ndarray, term: Term, key: str) -> Sparsifier:
         return iter
 
-    def _elect(self, total: np.ndarray, start: _Base, thinnings: dict[Term, Thinning]) -> None:
+    def _elect(self, total: np.ndarray, start: _Base, sparsifiers: dict[Term, Sparsifier]) -> None:
         """May replace the sum of all changes by that of the ones that agree with its sign."""
 
 
@@ -73,22 +73,22 @@ class Ties(TaskArithmetic):
     name = "ties"
     density: float
 
-    def _thinning(self, start: _Base, values: np.ndarray, term: Term, key: str) -> Thinning:
+    def _sparsifier(self, start: _Base, values: np.ndarray, term: Term, key: str) -> Sparsifier:
         count = max(1, int(self.density * values.size))
         if count >= values.size:
             return iter
         sizes = np.empty(values.size, start.wide)
-        for piece, change in start.change(values):
-            np.abs(change, out=sizes[piece])
+        for chunk, change in start.change(values):
+            np.abs(change, out=sizes[chunk])
         least = _kth_largest(sizes, count)
         if least == 0:
             return iter
         equal = count - int(np.count_nonzero(sizes > least))
         return lambda changes: _largest(changes, least, equal)
 
-    def _elect(self, total: np.ndarray, start: _Base, thinnings: dict[Term, Thinning]) -> None:
+    def _elect(self, total: np.ndarray, start: _Base, sparsifiers: dict[Term, Sparsifier]) -> None:
         weights = start.zeros()
-        _sum_agreeing(total, start, thinnings, weights)
+        _sum_agreeing(total, start, sparsifiers, weights)
         np.divide(total, weights, out=total, where=weights != 0)
 
 
@@ -99,21 +99,21 @@ class Dare(TaskArithmetic):
     seed: int
     elect: bool
 
-    def _thinning(self, start: _Base, values: np.ndarray, term: Term, key: str) -> Thinning:
+    def _sparsifier(self, start: _Base, values: np.ndarray, term: Term, key: str) -> Sparsifier:
         digest = hashlib.sha256(f"{self.seed} {term.source} {key}".encode()).digest()
 
-        def dropped(changes: Pieces) -> Pieces:
+        def dropped(changes: Chunks) -> Chunks:
             # Raw bits, because NumPy keeps only those the same from one version to the next.
             bits = np.random.PCG64(int.from_bytes(digest, "little"))
-            for piece, change in changes:
+            for chunk, change in changes:
                 is_kept = (bits.random_raw(change.size) >> np.uint64(11)) < self.density * 2**53
-                yield piece, change * is_kept / self.density
+                yield chunk, change * is_kept / self.density
 
         return dropped
 
-    def _elect(self, total: np.ndarray, start: _Base, thinnings: dict[Term, Thinning]) -> None:
+    def _elect(self, total: np.ndarray, start: _Base, sparsifiers: dict[Term, Sparsifier]) -> None:
         if self.elect:
-            _sum_agreeing(total, start, thinnings, weights=None)
+            _sum_agreeing(total, start, sparsifiers, weights=None)
 
 
 def _kth_largest(sizes: np.ndarray, count: int) -> float:
@@ -124,28 +124,28 @@ def _kth_largest(sizes: np.ndarray, count: int) -> float:
     return float(sizes[sizes.size - count])
 
 
-def _largest(changes: Pieces, least: float, equal: int) -> Pieces:
+def _largest(changes: Chunks, least: float, equal: int) -> Chunks:
     """Keeps the values above `least` in size, and the first `equal` of those that equal it."""
-    for piece, change in changes:
+    for chunk, change in changes:
         sizes = np.abs(change)
         is_kept = sizes > least
         if equal:
             ties = np.flatnonzero(sizes == least)[:equal]
             is_kept[ties] = True
             equal -= ties.size
-        yield piece, change * is_kept
+        yield chunk, change * is_kept
 
 
 def _sum_agreeing(
-    total: np.ndarray, start: _Base, thinnings: dict[Term, Thinning], weights: np.ndarray | None
+    total: np.ndarray, start: _Base, sparsifiers: dict[Term, Sparsifier], weights: np.ndarray | None
 ) -> None:
     """Reads the sources a second time, so that memory does not grow with their number."""
     is_positive = total >= 0
     total.fill(0)
-    for term, thinning in thinnings.items():
-        for piece, change in thinning(start.change(term.values())):
+    for term, sparsifier in sparsifiers.items():
+        for chunk, change in sparsifier(start.change(term.values())):
             weighted = change * term.weight
-            agrees = ((weighted > 0) == is_positive[piece]) & (weighted != 0)
-            total[piece] += weighted * agrees
+            agrees = ((weighted > 0) == is_positive[chunk]) & (weighted != 0)
+            total[chunk] += weighted * agrees
             if weights is not None:
-                weights[piece] += agrees * term.weight
+                weights[chunk] += agrees * term.weight

@@ -174,6 +174,14 @@ def test_whatever_matches_nothing_raises_with_the_nearest_names(options, nearest
         )
 
 
+def test_a_name_that_only_shares_its_path_is_not_suggested(tmp_path):
+    path = npz(tmp_path / "m", **{"encoder/block/query/kernel": 1.0})
+    for source in (path, dd.Source(path, include="encoder/block/value/kernel")):
+        with pytest.raises(ValueError, match="query") as caught:
+            dd.load_into({"encoder/block/key/kernel": tf.Variable(0.0)}, source)
+        assert "Did you mean" not in str(caught.value)
+
+
 @every_format
 @pytest.mark.parametrize("names", [("enc", "head"), (None, None)])
 def test_a_resized_head_loads_nothing_unless_it_is_skipped(kind, names, tmp_path):

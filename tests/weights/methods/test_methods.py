@@ -119,18 +119,29 @@ def test_slerp_goes_along_the_arc_or_else_the_line(first, second, t, expected, t
     np.testing.assert_allclose(merged(tmp_path, sources, fusing.slerp(t))[0]["w"], expected)
 
 
-def test_tensors_that_the_formula_is_not_meant_for(tmp_path, caplog):
+def test_tensors_that_the_formula_is_not_meant_for(tmp_path):
     base, a, b = files(
         tmp_path,
         {"w": 1.0, "step": 0, "bn.running_var": 1.0, "mask": -np.inf, "old": 5.0, "half": 1.0},
         {"w": 2.0, "step": 9, "bn.running_var": 0.2, "mask": -np.inf, "a": 6.0, "head": 1.0},
         {"w": 4.0, "step": 7, "bn.running_var": 0.4, "mask": -np.inf, "half": 2.0, "head": 3.0},
     )
+    with pytest.raises(ValueError, match=r"'head', which the base .* lacks.*rename"):
+        merged(tmp_path, [a, b], fusing.task_arithmetic(base))
+    b = dd.Source(b, rename={"head": "other"})
     found, report = merged(tmp_path, [a, b], fusing.task_arithmetic(base, scale=2))
-    expected = {"w": 9, "half": 3, "mask": -np.inf, "step": 7, "old": 5, "a": 6, "head": 2}
+    expected = {
+        "w": 9,
+        "half": 3,
+        "mask": -np.inf,
+        "step": 7,
+        "old": 5,
+        "a": 6,
+        "head": 1,
+        "other": 3,
+    }
     assert found == expected | {"bn.running_var": pytest.approx(0.3)}
-    assert (report.averaged, report.combined) == (["bn.running_var", "head"], ["w", "mask", "half"])
-    assert ["The base lacks 'head'" in message for message in caplog.messages] == [True]
+    assert (report.averaged, report.combined) == (["bn.running_var"], ["w", "mask", "half"])
     found, _ = merged(tmp_path, dd.Source(a, weight=-1), fusing.task_arithmetic(base))
     assert (found["w"], found["bn.running_var"], found["a"]) == (0, 1, 6)
 

@@ -1,4 +1,4 @@
-"""The safety that Keras's loaders lack: a layer with a given name never fills another."""
+"""Checks pairs that go by position: a layer with a given name must never fill another."""
 
 import collections
 import itertools
@@ -6,21 +6,20 @@ import re
 from collections.abc import Iterator, Sequence
 
 from distdispatch.weights import layer_names
-from distdispatch.weights.loading.outline import Part
-from distdispatch.weights.loading.pairs import Pairs
-from distdispatch.weights.loading.targets import Target
+from distdispatch.weights.matching.match import Pairs
+from distdispatch.weights.matching.tree import Layer
 from distdispatch.weights.tensors import Link, Tensor
 
 
 class GivenNames:
     """The names that people gave to the layers of a target, to check a pairing against."""
 
-    def __init__(self, target: Target) -> None:
-        self._kinds = {type(part.layer).__name__ for part in target.outline.parts()}
+    def __init__(self, target: Layer) -> None:
+        self._kinds = {layer.kind or "" for layer in target.walk()}
         # Each name, with how many layers lie between it and the variable.
         self._given: dict[Tensor, dict[str, int]] = collections.defaultdict(dict)
         self._known: dict[Tensor, set[str]] = collections.defaultdict(set)
-        self._note(target.outline, is_root=target.model_name is not None)
+        self._note(target, [target.name])
         self._anywhere = set().union(*self._given.values())
 
     def conflicts(self, pairs: Pairs) -> dict[str, str | None]:
@@ -51,13 +50,13 @@ class GivenNames:
         theirs = variable.place.chain if variable.place else ()
         return all(link.label in ours and link.label in self._anywhere for link in theirs)
 
-    def _note(self, part: Part, is_root: bool = False) -> None:
-        for variable, height in _heights(part):
-            self._known[variable].update([part.name, *part.attributes])
-            if part.is_named and not is_root:
-                self._given[variable].setdefault(part.name, height)
-        for child in part.children:
-            self._note(child)
+    def _note(self, layer: Layer, names: Sequence[str]) -> None:
+        for variable, height in _heights(layer):
+            self._known[variable].update(names)
+            if layer.is_named and layer.parent is not None:
+                self._given[variable].setdefault(layer.name, height)
+        for sublayer in layer.sublayers:
+            self._note(sublayer, layer.names_of(sublayer))
 
     def _spelled(self, link: Link, is_scope: bool) -> str:
         """Keras 3 allows no slash in a name, and TensorFlow numbers a scope that it sees again."""
@@ -73,9 +72,9 @@ class GivenNames:
         return link.name is not None and not layer_names.looks_automatic(name, kinds)
 
 
-def _heights(part: Part) -> Iterator[tuple[Tensor, int]]:
-    yield from ((variable, 0) for variable in part.variables)
-    for child in part.children:
+def _heights(layer: Layer) -> Iterator[tuple[Tensor, int]]:
+    yield from ((variable, 0) for variable in layer.variables)
+    for child in layer.sublayers:
         yield from ((variable, height + 1) for variable, height in _heights(child))
 
 

@@ -28,25 +28,24 @@ def assert_computes_as(found, expected):
 @pytest.mark.parametrize("kind", KERAS_FORMATS)
 def test_adapters_reach_a_plain_model_and_any_lora_model(kind, tmp_path):
     tuned = build(0, rank=2)
-    path = saved(tuned, tmp_path / "m", kind)
+    path = dd.Source(saved(tuned, tmp_path / "m", kind), lora_scale=1)
     for target in (build(1), build(1, rank=2), build(1, rank=1, alpha=3)):
         report = dd.load_into(target, path)
         assert (report.untouched, report.unused) == ([], [])
         assert_computes_as(target, tuned)
 
 
-def test_a_run_records_its_alpha(tmp_path, caplog):
+def test_a_run_records_its_alpha(tmp_path):
     tuned = build(0, rank=2, alpha=6)
     run_of(tuned, tmp_path)
     for target in (build(1), build(1, rank=2, alpha=1)):
         dd.load_into(target, tmp_path)
         assert_computes_as(target, tuned)
-    assert "lora_alpha" not in caplog.text
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("output", ["m.npz", "m.safetensors", "m"])
-def test_a_merge_keeps_the_alpha_of_the_adapters_that_win(output, tmp_path, caplog):
+def test_a_merge_keeps_the_alpha_of_the_adapters_that_win(output, tmp_path):
     first, last = build(0, rank=2, alpha=6), build(1, rank=2, alpha=10)
     sources = [
         dd.Source(saved(first, tmp_path / "first", "h5"), lora_scale=3),
@@ -56,26 +55,47 @@ def test_a_merge_keeps_the_alpha_of_the_adapters_that_win(output, tmp_path, capl
         dd.merge(sources, tmp_path / output, on_conflict=rule, overwrite=True)
         dd.load_into(plain := build(2), tmp_path / output)
         assert_computes_as(plain, expected)
-    assert "lora_alpha" not in caplog.text
 
 
-def test_an_alpha_that_is_not_recorded_is_asked_for(tmp_path, caplog):
+def test_an_alpha_that_is_not_recorded_is_asked_for(tmp_path):
     tuned, plain = build(0, rank=2, alpha=6), build(1)
     path = saved(tuned, tmp_path / "m", "npz")
+    with pytest.raises(ValueError, match="lora_scale=alpha / rank"):
+        dd.load_into(plain, path)
     dd.load_into(plain, dd.Source(path, lora_scale=3))
     assert_computes_as(plain, tuned)
-    assert caplog.messages == []
-    dd.load_into(plain, path)
-    assert ["lora_scale=" in message for message in caplog.messages] == [True]
 
 
-def test_a_lora_model_can_still_learn_after_plain_weights_are_loaded(tmp_path, caplog):
+@pytest.mark.parametrize("kind", ["npz", "weights.h5"])
+def test_loaded_kernels_reset_the_targets_adapters_which_can_still_learn(kind, tmp_path):
     plain, adapted = build(0), build(1, rank=2)
-    dd.load_into(adapted, saved(plain, tmp_path / "m", "npz"))
-    assert "adapters still add to them" in caplog.text
-    dd.load_into(adapted, saved(plain, tmp_path / "m"))
-    assert_computes_as(adapted, plain)
-    assert np.all(adapted.layers[-1].lora_kernel_a.numpy())
+    earlier = saved(build(2, rank=2), tmp_path / "earlier", "h5")
+    for sources in ([], [earlier]):
+        dd.load_into(randomized(adapted, 1), [*sources, saved(plain, tmp_path / "m", kind)])
+        assert_computes_as(adapted, plain)
+        assert np.all(adapted.layers[-1].lora_kernel_a.numpy())
+
+
+def test_the_adapter_of_a_quantized_kernel_is_not_dropped(tmp_path):
+    tuned, adapted, plain = (net("a", seed=seed) for seed in range(3))
+    for model in (tuned, adapted, plain):
+        model.quantize("int8")
+    for model in (tuned, adapted):
+        model.layers[0].enable_lora(2)
+    tuned.layers[0].lora_kernel_b.assign(np.ones((2, 3)))
+    path = saved(tuned, tmp_path / "m", "npz")
+    with pytest.raises(ValueError, match=r"quantized.*rank 2.*exclude="):
+        dd.load_into(plain, dd.Source(path, lora_scale=1))
+    assert dd.load_into(plain, dd.Source(path, exclude="*lora_*")).untouched == []
+    dd.load_into(adapted, path)
+    assert_computes_as(adapted, tuned)
+
+
+def test_factors_without_their_kernels_are_not_averaged(tmp_path):
+    paths = [saved(build(seed, rank=2), tmp_path / str(seed), "h5") for seed in range(2)]
+    sources = [dd.Source(path, include="*lora*") for path in paths]
+    with pytest.raises(ValueError, match="LoRA factor"):
+        dd.merge(sources, tmp_path / "out.npz", on_conflict="mean")
 
 
 def test_adapters_alone_load_into_adapters(tmp_path):
@@ -99,6 +119,7 @@ def test_fine_tunes_are_blended_as_kernels_and_not_as_factors(rule, tmp_path):
     expected = total / 2 if rule == "mean" else total - base.layers[0].kernel.numpy()
     method = rule if rule == "mean" else dd.fusing.task_arithmetic(saved(base, tmp_path / "base"))
     paths = [saved(model, tmp_path / str(i), "h5") for i, model in enumerate(tuned)]
+    paths = [dd.Source(path, lora_scale=1) for path in paths]
     dd.merge(paths, tmp_path / "out.npz", on_conflict=method)
     dd.load_into(base, tmp_path / "out.npz")
     dd.load_into(tuned[0], paths, on_conflict=method)

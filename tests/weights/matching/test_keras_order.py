@@ -14,7 +14,7 @@ from keras import layers
 
 import distdispatch as dd
 from tests.weights import zoo
-from tests.weights.nets import KERAS_FORMATS, net, randomized, same, saved
+from tests.weights.nets import KERAS_FORMATS, net, randomized, same, saved, suggested_rename
 
 PUBLIC = Path(__file__).parents[4] / "shared" / "data" / "old-weights"
 public = pytest.mark.skipif(not PUBLIC.exists(), reason=f"The public files are not in {PUBLIC}.")
@@ -168,11 +168,41 @@ def test_the_order_in_the_model_counts_and_not_that_of_creation(kind, tmp_path, 
     assert_loads_as(source, crossed(1, True), saved(source, tmp_path / "m", kind), caplog)
 
 
-def test_nested_automatic_layers_load_right_if_frozen_only_in_the_file(tmp_path, caplog):
+def test_nested_automatic_layers_that_were_frozen_only_in_the_file_need_a_rename(tmp_path):
     source, target = crossed(0, False), crossed(1, False)
     source.layers[2].layers[0].trainable = False
-    dd.load_into(target, saved(source, tmp_path / "m", "h5"))
-    assert same(target, source) and "Keras would go by the list" in caplog.text
+    path = saved(source, tmp_path / "m", "h5")
+    with pytest.raises(ValueError, match="out of the order of their numbers") as caught:
+        dd.load_into(target, path)
+    dd.load_into(target, dd.Source(path, rename=suggested_rename(caught.value)))
+    assert same(target, source)
+
+
+@pytest.mark.parametrize("output", ["out", "out.npz", "out.safetensors"])
+@pytest.mark.parametrize("kind", ["weights.h5", "h5", "ckpt"])
+def test_a_merge_keeps_the_order_of_the_layers(kind, output, tmp_path, caplog):
+    source = crossed(0, late_first=False)
+    dd.merge(saved(source, tmp_path / "m", kind), tmp_path / output)
+    assert_loads_as(source, crossed(1, True), tmp_path / output, caplog)
+
+
+def test_a_mean_of_keras_2_files_pairs_layers_by_their_order_in_the_model(tmp_path):
+    def build(seed, step):
+        return randomized(stack((3,), *[layers.Dense(3), layers.Dense(3)][::step]), seed)
+
+    one, other, target = build(0, 1), build(1, -1), build(2, -1)
+    paths = [saved(model, tmp_path / model.name, "h5") for model in (one, other)]
+    dd.merge(paths, tmp_path / "out.npz", on_conflict="mean")
+    dd.load_into(target, tmp_path / "out.npz")
+    for a, b, mean in zip(one.weights, other.weights, target.weights, strict=True):
+        np.testing.assert_allclose(mean, (a + b) / 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["merged", "merged.npz", "merged.safetensors"])
+def test_layer_notes_of_format_2_still_give_the_order(name, caplog):
+    """The samples are merges of `crossed(0, late_first=False)`, saved as .h5."""
+    path = Path(__file__).parents[2] / "samples" / "notes-v2" / name
+    assert_loads_as(crossed(0, False), crossed(1, True), path, caplog)
 
 
 @pytest.mark.parametrize("kind", ["weights.h5", "h5", "ckpt"])

@@ -2,8 +2,7 @@
 
 import collections
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -13,9 +12,11 @@ import tensorflow as tf
 from distdispatch.compat import layer_places, versions
 from distdispatch.compat import layers as layers_compat
 from distdispatch.devices import batches, scopes
-from distdispatch.weights import adapters, layer_names
+from distdispatch.weights import layer_names
+from distdispatch.weights.adapters import keras_lora
 from distdispatch.weights.formats.object_graph import escaped
-from distdispatch.weights.loading import outline
+from distdispatch.weights.matching.match import Model
+from distdispatch.weights.matching.tree import Layer
 from distdispatch.weights.tensors import Link, Place, Tensor, plain_name
 
 Variable: TypeAlias = "tf.Variable | keras.Variable"
@@ -25,22 +26,18 @@ Loadable: TypeAlias = (
 _VARIABLES = (tf.Variable, keras.Variable)
 
 
-class Target:
+class Target(Model):
     """What `load_into` assigns to.
 
     Attributes:
         variables: The weights.
-        optimizer: The state of a compiled model's optimizer, under Keras's keys.
-        model: The target itself, if it is a Keras model or layer.
         adapters: The LoRA adapter of each kernel that has one.
         lora_scales: Alpha over rank for those kernels, where their layers are known.
     """
 
     def __init__(self, target: Loadable) -> None:
         self.variables: dict[Tensor, Variable] = {}
-        self.optimizer: dict[Tensor, Variable] = {}
-        self.model_name: str | None = None
-        self.model = target if isinstance(target, keras.Layer) else None
+        self._slots: dict[Tensor, Variable] = {}
         self._layers: list[keras.Layer] = []
         self._taken: collections.Counter[str] = collections.Counter()
         versions.refuse_keras_2(target, "The target")
@@ -62,30 +59,28 @@ class Target:
             raise ValueError(
                 "The target has no variables. Build the model first: call it once on a batch."
             )
-        self._by_id = {id(variable): tensor for tensor, variable in self.variables.items()}
-        self.adapters = adapters.find(self.variables)
-        scales = layer_places.lora_scales(self.model) if self.model is not None else {}
-        self.lora_scales = {self._by_id[key]: scale for key, scale in scales.items()}
+        name = target.name if isinstance(target, keras.Model) else None
+        super().__init__("the target", list(self.variables), self.variables, name)
+        self.keras_model = target if isinstance(target, keras.Layer) else None
+        self.by_id = {id(variable): tensor for tensor, variable in self.variables.items()}
+        self.optimizer_state = {tensor.name: tensor for tensor in self._slots}
+        self.adapters = keras_lora.find(self.variables)
+        scales = layer_places.lora_scales(target) if self.keras_model is not None else {}
+        self.lora_scales = {self.by_id[key]: scale for key, scale in scales.items()}
 
-    def described(self, variable: Variable) -> Tensor:
-        return self._by_id[id(variable)]
-
-    def stored_by(self, layer: keras.Layer) -> dict[str, Tensor]:
-        """A layer's own weights, by the keys under which Keras 3 stores them."""
-        stored: dict[str, object] = {}
-        with layers_compat.without_lora([layer]):
-            layer.save_own_variables(stored)
-        return {key: self._by_id[id(v)] for key, v in stored.items() if id(v) in self._by_id}
-
-    @functools.cached_property
-    def outline(self) -> outline.Part:
-        if self.model is None:
-            return outline.of_names(self.variables)
-        return outline.of_layer(self.model, self._by_id, held_as=())
+    def tree(self, links: Collection[Link]) -> Layer:
+        root = super().tree(links)
+        if isinstance(self.keras_model, keras.Model):
+            root.is_named = layer_names.is_chosen(_link(self.keras_model), set())
+            root.kind = _link(self.keras_model).kind
+            self._attach(root, self.keras_model)
+        elif self.keras_model is not None:
+            self._attach(root.sublayers[0], self.keras_model)
+        return root
 
     def assign(self, values: dict[Tensor, np.ndarray]) -> None:
         """Empties `values` as it goes, so that they are not held twice."""
-        variables = self.variables | self.optimizer
+        variables = self.variables | self._slots
         assigned = {id(variables[tensor]) for tensor in values}
         while values:
             tensor, value = values.popitem()
@@ -99,6 +94,28 @@ class Target:
         for layer in self._layers:
             if hasattr(layer, "finalize_state") and assigned & set(map(id, layer.weights)):
                 layer.finalize_state()
+
+    def _attach(self, node: Layer, layer: keras.Layer) -> None:
+        """Adds what only the live layer knows: its attributes, and the layers that it shares."""
+        held = layer_places.attribute_paths(layer)
+        stored, node.sublayers, node.keras_layer = node.sublayers, [], layer
+        for inner in layers_compat.sublayers(layer):
+            if weights := {self.by_id[id(weight)] for weight in inner.weights}:
+                found = (n for n in stored if n.name == inner.name and weights >= {*n.tensors()})
+                child = next(found, None) or self._shared(inner, node)
+                node.sublayers.append(child)
+                node.attributes[child] = held.get(id(inner), [])
+                self._attach(child, inner)
+        node.sublayers += [child for child in stored if child.keras_layer is None]
+        for tensor in node.variables:
+            node.attributes[tensor] = held.get(id(self.variables[tensor]), [])
+
+    def _shared(self, layer: keras.Layer, parent: Layer) -> Layer:
+        link = _link(layer)
+        node = Layer(link, parent, link.kind, layer_names.is_chosen(link, set()), is_shared=True)
+        own = [self.by_id[id(weight)] for weight in layers_compat.own_weights(layer)]
+        node.variables = {tensor: self.places[tensor] for tensor in own}
+        return node
 
     def _add(
         self,
@@ -118,12 +135,11 @@ class Target:
     def _add_layer(self, model: keras.Layer) -> None:
         _require_built(model)
         self._layers += [layer for _, layer in layer_places.walk(model)]
-        kinds = {layer.name: layer_names.snake_case(type(layer).__name__) for layer in self._layers}
+        kinds = {layer.name: _link(layer).kind for layer in self._layers}
         # Keras reads an optimizer's variables here, which would go by way of GPU:0.
         with batches.on_host(), layers_compat.without_lora(self._layers):
             layout = _Layout(*layers_compat.saved_layout(model))
-        outer = [] if isinstance(model, keras.Model) else [Link(model.name, kinds[model.name])]
-        self.model_name = None if outer else model.name
+        outer = [] if isinstance(model, keras.Model) else [_link(model)]
         layers = collections.defaultdict(list)
         for variable, chain, _ in layer_places.places(model):
             layers[tuple(name for name, _ in chain)].append(variable)
@@ -134,12 +150,13 @@ class Target:
             ]
             for variable, position in zip(variables, positions, strict=True):
                 place = Place((*outer, *links), variable.name, position, among)
+                place = place._replace(order=len(self.variables))
                 keys = tuple(layout.keys[id(variable)])
                 self._add("/".join(place.parts), variable, place=place, aliases=keys)
         optimizer = getattr(model, "optimizer", None)
         if optimizer is not None and optimizer.built:
             for position, variable in enumerate(optimizer.variables):
-                self.optimizer[_described(f"optimizer/vars/{position}", variable)] = variable
+                self._slots[_described(f"optimizer/vars/{position}", variable)] = variable
 
     def _add_list(self, variables: Sequence[Variable]) -> None:
         variables = list({id(variable): variable for variable in variables}.values())
@@ -199,6 +216,10 @@ class _Layout:
         stored = self._stored[owner]
         positions = [stored.index(id(v)) if id(v) in stored else None for v in variables]
         return layer_names.stored_chain(owner, self._names), positions, len(stored)
+
+
+def _link(layer: keras.Layer) -> Link:
+    return Link(layer.name, layer_names.snake_case(type(layer).__name__))
 
 
 def _owner(key: str) -> str:

@@ -2,75 +2,73 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
-import keras
 import numpy as np
 
-from distdispatch.weights.loading.outline import Part
-from distdispatch.weights.loading.torch_modules import PROJECTIONS
+from distdispatch.weights.matching.match import Conversion
+from distdispatch.weights.matching.tree import Layer
 from distdispatch.weights.tensors import Tensor
 
+# What PyTorch's libraries call the projections of Keras's attention layers.
+PROJECTIONS = {
+    "query": ("q_proj", "q_lin", "q"),
+    "key": ("k_proj", "k_lin", "k"),
+    "value": ("v_proj", "v_lin", "v"),
+    "attention_output": ("out_proj", "o_proj", "out_lin", "proj", "o"),
+}
 _KERAS_NAMES = {
     "weight": ("kernel", "embeddings", "gamma", "scale", "alpha"),
     "bias": ("beta",),
     "running_mean": ("moving_mean",),
     "running_var": ("moving_variance",),
+    "lora_A": ("lora_kernel_a",),
+    "lora_B": ("lora_kernel_b",),
+    "lora_embedding_A": ("lora_embeddings_a",),
+    "lora_embedding_B": ("lora_embeddings_b",),
 }
 _SEPARATE_PROJECTIONS = {"q_proj_weight": "query", "k_proj_weight": "key", "v_proj_weight": "value"}
 _RECURRENT = re.compile(r"(weight|bias)_(ih|hh)(_l\d+)?(_reverse)?")
 
 
-class Conversion(NamedTuple):
-    """A variable, and the function that makes its value from the arrays of `inputs`.
-
-    A function leaves an array that cannot fit in a shape that does not, for the caller to report.
-    """
-
-    variable: Tensor
-    inputs: tuple[Tensor, ...]
-    convert: Callable[..., np.ndarray]
-
-
-def conversions(module: Mapping[str, Tensor], part: Part) -> Iterator[Conversion]:
+def conversions(module: Mapping[str, Tensor], layer: Layer) -> Iterator[Conversion]:
     """`module` has the tensors by the last part of their names."""
     for name, tensor in module.items():
-        if (same := part.unwrapped().variable(name)) or name in _KERAS_NAMES:
-            owner = part.unwrapped()
+        if (same := layer.unwrapped().variable(name)) or name in _KERAS_NAMES:
+            owner = layer.unwrapped()
             if variable := same or owner.variable(*_KERAS_NAMES[name]):
                 yield _plain(variable, tensor, owner)
         elif name in ("in_proj_weight", "in_proj_bias"):
-            yield from _packed_projections(tensor, part, "kernel" if "weight" in name else "bias")
+            yield from _packed_projections(tensor, layer, "kernel" if "weight" in name else "bias")
         elif name in _SEPARATE_PROJECTIONS:
-            projection = part.child(_SEPARATE_PROJECTIONS[name])
+            projection = layer.sublayer(_SEPARATE_PROJECTIONS[name])
             if projection and (variable := projection.variable("kernel")):
                 yield _plain(variable, tensor, projection)
-    yield from _recurrent(module, part)
+    yield from _recurrent(module, layer)
 
 
-def _plain(variable: Tensor, tensor: Tensor, owner: Part) -> Conversion:
+def _plain(variable: Tensor, tensor: Tensor, owner: Layer) -> Conversion:
     return Conversion(variable, (tensor,), lambda array: _arranged(array, variable, owner))
 
 
-def _arranged(array: np.ndarray, variable: Tensor, owner: Part) -> np.ndarray:
-    name, shape = owner.variables[variable][0], variable.shape
-    if name.endswith("kernel") and array.ndim == 2:
+def _arranged(array: np.ndarray, variable: Tensor, owner: Layer) -> np.ndarray:
+    name, shape = owner.names_of(variable)[0], variable.shape
+    is_kernel = name.endswith(("kernel", "lora_kernel_a"))
+    if is_kernel and array.ndim == 2:
         return _linear(array.T, shape, owner)
-    if name.endswith("kernel") and array.ndim > 2:
-        return _convolution(array, shape, name == "depthwise_kernel" or _may_be_depthwise(owner))
-    if name == "reverse_embeddings":
-        return array.T
+    if is_kernel and array.ndim > 2:
+        # Only depthwise and separable layers have this setting.
+        may_be_depthwise = owner.keras_layer is None or hasattr(
+            owner.keras_layer, "depth_multiplier"
+        )
+        return _convolution(array, shape, may_be_depthwise and name != "pointwise_kernel")
+    if name == "reverse_embeddings" or name.startswith("lora_"):
+        return array.reshape(len(array), -1).T
     if name == "alpha" and array.size == 1:
         return np.broadcast_to(array.reshape(()), shape)
     if array.ndim == 1 and array.size == variable.size:
         return array.reshape(shape)  # A bias for each head, or a slope for each channel.
     return array
-
-
-def _may_be_depthwise(owner: Part) -> bool:
-    kinds = keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D
-    return owner.layer is None or isinstance(owner.layer, kinds)
 
 
 def _convolution(array: np.ndarray, shape: tuple[int, ...], is_depthwise: bool) -> np.ndarray:
@@ -81,12 +79,12 @@ def _convolution(array: np.ndarray, shape: tuple[int, ...], is_depthwise: bool) 
     return _without_window(moved, shape)
 
 
-def _linear(matrix: np.ndarray, shape: tuple[int, ...], owner: Part) -> np.ndarray:
+def _linear(matrix: np.ndarray, shape: tuple[int, ...], owner: Layer) -> np.ndarray:
     """Gives an (in, out) matrix the axes of a kernel that splits either into heads."""
-    if isinstance(owner.layer, keras.layers.EinsumDense):
-        _, axes, result = re.split(",|->", owner.layer.equation.replace(" ", ""))
+    if hasattr(owner.keras_layer, "equation"):
+        _, axes, result = re.split(",|->", owner.keras_layer.equation.replace(" ", ""))
         summed = [index for index, axis in enumerate(axes) if axis not in result]
-    elif owner.layer is None and owner.name in PROJECTIONS:
+    elif owner.keras_layer is None and owner.name in PROJECTIONS:
         summed = list(range(len(shape) - 1 if owner.name == "attention_output" else 1))
     else:
         return _without_window(matrix, shape)
@@ -103,9 +101,9 @@ def _without_window(kernel: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return kernel.reshape(shape) if is_same and 2 in (kernel.ndim, len(shape)) else kernel
 
 
-def _packed_projections(tensor: Tensor, attention: Part, name: str) -> Iterator[Conversion]:
+def _packed_projections(tensor: Tensor, attention: Layer, name: str) -> Iterator[Conversion]:
     """PyTorch stacks the rows of query, key and value in one tensor."""
-    owners = [attention.child(projection) for projection in ("query", "key", "value")]
+    owners = [attention.sublayer(projection) for projection in ("query", "key", "value")]
     found = [(owner, v) for owner in owners if owner and (v := owner.variable(name))]
     if len(found) < 3:
         return
@@ -122,13 +120,11 @@ def _rows_of(whole: Conversion, rows: slice) -> Conversion:
     return whole._replace(convert=lambda array: whole.convert(array[rows]))
 
 
-def _recurrent(module: Mapping[str, Tensor], part: Part) -> Iterator[Conversion]:
+def _recurrent(module: Mapping[str, Tensor], layer: Layer) -> Iterator[Conversion]:
     """Of a stack in one module, a Keras layer takes the first level."""
     found = [(match, t) for name, t in module.items() if (match := _RECURRENT.fullmatch(name))]
     first = min((match[3] or "" for match, _ in found), default="")
-    directions = [part]
-    if isinstance(part.layer, keras.layers.Bidirectional):
-        directions = part.children
+    directions = layer.sublayers if hasattr(layer.keras_layer, "backward_layer") else [layer]
     for direction, ending in zip(directions, (None, "_reverse"), strict=False):
         own = {
             f"{match[1]}_{match[2]}": tensor
@@ -138,7 +134,7 @@ def _recurrent(module: Mapping[str, Tensor], part: Part) -> Iterator[Conversion]
         yield from _cell(own, direction.unwrapped())
 
 
-def _cell(module: Mapping[str, Tensor], cell: Part) -> Iterator[Conversion]:
+def _cell(module: Mapping[str, Tensor], cell: Layer) -> Iterator[Conversion]:
     recurrent, bias = cell.variable("recurrent_kernel"), cell.variable("bias")
     if recurrent is None:
         return

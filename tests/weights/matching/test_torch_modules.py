@@ -82,13 +82,16 @@ def test_attributes_match_modules_and_other_parameters_keep_their_axes(tmp_path)
 @pytest.mark.parametrize("name", ["enc.0.fc", "enc_0_fc", "0_fc", "fc"])
 def test_a_layer_is_found_by_the_modules_path_or_its_end(name, tmp_path):
     model = net(name, "head")
-    source = dd.Source(torch_file(tmp_path, enc__0__fc__weight=W), layout="torch")
-    assert list(dd.load_into(model, source).origin) == [f"{name}/kernel"]
+    path = torch_file(tmp_path, enc__0__fc__weight=W, enc__0__fc__bias=W[0])
+    report = dd.load_into(model, dd.Source(path, layout="torch"))
+    assert list(report.origin) == [f"{name}/kernel", f"{name}/bias"]
     np.testing.assert_array_equal(model.layers[0].kernel, W.T)
 
 
 def test_a_name_that_fits_two_modules_or_two_layers_is_refused(tmp_path):
-    path = torch_file(tmp_path, a__fc__weight=W, b__fc__weight=-W)
+    path = torch_file(
+        tmp_path, a__fc__weight=W, b__fc__weight=-W, a__fc__bias=W[0], b__fc__bias=W[0]
+    )
     with pytest.raises(ValueError, match=r"ambiguous.*include='a/fc/\*'"):
         dd.load_into(net("fc"), dd.Source(path, layout="torch"))
     twins = keras.Sequential([keras.Input((3,)), net("fc", name="x"), net("fc", name="y")])
@@ -106,7 +109,7 @@ def test_the_end_of_a_path_never_fills_a_layer_with_an_automatic_name(tmp_path):
 
 
 def test_variables_without_their_layers_are_targets_too(tmp_path):
-    source = dd.Source(torch_file(tmp_path, fc__weight=W), layout="torch")
+    source = dd.Source(torch_file(tmp_path, fc__weight=W, fc__bias=W[0]), layout="torch")
     model, variable = net("fc"), tf.Variable(W * 0)
     dd.load_into(model.weights, source)
     dd.load_into({"fc/kernel": variable}, source)
@@ -114,24 +117,40 @@ def test_variables_without_their_layers_are_targets_too(tmp_path):
 
 
 def test_a_kernel_that_is_already_in_keras_order_is_not_reshaped_to_fit(tmp_path):
-    path, model = torch_file(tmp_path, fc__weight=W[:, :2]), net("fc", widths={"fc": 2})
+    path = torch_file(tmp_path, fc__weight=W[:, :2], fc__bias=W[0, :2])
+    model = net("fc", widths={"fc": 2})
     with pytest.raises(ValueError, match=r"\(3, 2\), which in Keras's layout is \(2, 3\)"):
         dd.load_into(model, dd.Source(path, layout="torch"))
     dd.load_into(model, dd.Source(path, layout="torch", transform=lambda name, array: array.T))
     np.testing.assert_array_equal(model.weights[0], W[:, :2])
 
 
-def downloaded(name):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.hf_hub_download(name, "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+@pytest.mark.parametrize(
+    "model_type, wide, transform, expected",
+    [
+        ("gpt2", None, None, W),
+        ("gpt2", None, lambda name, array: array.T, W),
+        ("gpt2", None, lambda name, array: array.astype("float16"), W),
+        (None, (3, 9), None, W),
+        (None, (9, 3), None, W.T),
+        ("gpt_bigcode", (9, 3), None, W.T),
+    ],
+)
+def test_the_config_or_a_wide_kernel_tells_conv1d_from_linear(
+    model_type, wide, transform, expected, tmp_path
+):
+    beside = {"attn__c_attn__weight": np.ones(wide, "f")} if wide else {}
+    path = torch_file(tmp_path, attn__c_proj__weight=W, attn__c_proj__bias=W[0], **beside)
+    if model_type:
+        (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+    model = net("attn_c_proj")
+    dd.load_into(model, dd.Source(path, layout="torch", transform=transform))
+    np.testing.assert_array_equal(model.weights[0], expected)
 
 
 @pytest.mark.slow
 def test_the_manuals_minilm_gives_pytorchs_outputs(tmp_path, monkeypatch):
-    downloaded("sentence-transformers/all-MiniLM-L6-v2")
+    pretrained.downloaded("sentence-transformers/all-MiniLM-L6-v2")
     # The fence "py" keeps this download out of the quick test of the manual's examples.
     [code] = re.findall(r"^```py\n(.*?)^```", MANUAL.read_text("utf-8"), re.M | re.S)
     monkeypatch.chdir(tmp_path)
@@ -144,7 +163,7 @@ def test_the_manuals_minilm_gives_pytorchs_outputs(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_resnet18_gives_pytorchs_outputs():
-    path, model = downloaded("timm/resnet18.a1_in1k"), pretrained.resnet18()
+    path, model = pretrained.downloaded("timm/resnet18.a1_in1k"), pretrained.resnet18()
     assert dd.load_into(model, dd.Source(path, layout="torch")).untouched == []
     images = np.sin(np.arange(2 * 64 * 64 * 3) ** 1.1).reshape(2, 64, 64, 3).astype("f")
     expected = load_file(SAMPLES / "pretrained_values.safetensors")["resnet18.logits"]

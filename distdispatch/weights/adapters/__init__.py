@@ -1,0 +1,1 @@
+"""LoRA adapters, Keras's and PEFT's, and folding them into kernels."""
