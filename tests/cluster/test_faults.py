@@ -63,9 +63,9 @@ def after_a_signal(folder, victim, number):
     "victim, number",
     [
         (1, signal.SIGKILL),
-        pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.slow),
+        (0, signal.SIGKILL),
+        (1, signal.SIGSTOP),
+        (0, signal.SIGSTOP),
     ],
 )
 def test_a_lost_worker_ends_the_other(tmp_path, victim, number):
@@ -94,7 +94,7 @@ def after_signalling_the_launcher(folder, number):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "number, status",
-    [(signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+    [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGKILL, -9)],
 )
 def test_local_workers_leave_no_process_behind(tmp_path, number, status):
     assert after_signalling_the_launcher(tmp_path, number) == (status, 2, 0)

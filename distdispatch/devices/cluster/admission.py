@@ -26,7 +26,7 @@ from distdispatch.text import listing
 _EVERYONE = (ipaddress.ip_network("0.0.0.0/0"), ipaddress.ip_network("::/0"))
 _LOOKUP_SECONDS = 0.5
 _SHARE_PORT = "TF_GRPC_REUSE_PORT"
-# Every kernel takes a filter for this many, so a refusal has another cause.
+# A filter for this many is small, so the kernel must have refused it for another reason.
 _FEW_NETWORKS = 64
 
 

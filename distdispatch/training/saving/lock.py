@@ -53,7 +53,8 @@ def _acquire(directory: Path) -> filelock.BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-        lock = filelock.SoftFileLock(directory / ".soft-lock", timeout=0)
+        # The first attempt may only clear the file of a process that has died on this host.
+        lock = filelock.SoftFileLock(directory / ".soft-lock", timeout=0.2)
         lock.acquire()
     return lock
 
