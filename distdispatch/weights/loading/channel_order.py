@@ -25,6 +25,9 @@ Order: TypeAlias = Callable[[int], np.ndarray | None]
 Orders: TypeAlias = dict[Tensor, dict[int, Order]]  # By variable, and by its axis.
 _TRANSPOSING = ("Permute", "Transpose", "Moveaxis", "Swapaxes", "Reshape", "Einsum", "Rearrange")
 
+# Layers in which the rows of each `kernel` stand for the input's features.
+_TAKE_FEATURES = (keras.layers.Dense, keras.layers.RNN, keras.layers.Bidirectional)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Layout:
@@ -55,9 +58,9 @@ def applied(conversion: Conversion, orders: Orders, selection: Selection) -> Con
     if any(index is None for index in indices.values()):
         raise ValueError(
             f"{variable.name!r} seems to follow a flattened image, whose channels PyTorch puts "
-            "first, and the model's call cannot be traced to be sure. Write it with Keras's layers "
-            f"and keras.ops. Or exclude {inputs[0].name!r}, and load it from a second Source with "
-            'layout="keras", a rename, and a transform that gives it Keras\'s order.'
+            "first, and its order cannot be worked out. If the model has its own call, write that "
+            f"with Keras's layers and keras.ops. Or exclude {inputs[0].name!r}, and load it from a "
+            'second Source with layout="keras", a rename, and a transform into Keras\'s order.'
         )
 
     def reordered(*arrays: np.ndarray) -> np.ndarray:
@@ -96,6 +99,9 @@ class _Walk:
         operation, shape, result = call.operation, call.inputs[0].shape, call.outputs[0].shape
         if graph := layer_graphs.recorded(operation):
             return self._through(graph, before)
+        if isinstance(operation, keras.layers.TimeDistributed):
+            inputs, outputs = _one_step(call.inputs[0]), _one_step(call.outputs[0])
+            return self._after(Call(operation.layer, [inputs], {}, [inputs], [outputs]), before[:1])
         if not _has_own_call(operation):
             return [self._after_built_in(call, before)]
         if self._may_trace and (graph := layer_graphs.traced(operation, call.args, call.kwargs)):
@@ -114,34 +120,33 @@ class _Walk:
         operation, first = call.operation, before[0]
         shape, result, kind = call.inputs[0].shape, call.outputs[0].shape, type(operation).__name__
         is_first = getattr(operation, "data_format", None) == "channels_first"
-        if kind in ("Flatten", "Reshape") and len(shape) > 2 == len(result):
+        if kind in ("Flatten", "Reshape") and len(shape) > 2 and len(result) == 2:
             # A Flatten that is told of channels first moves them to the end itself.
             if first.is_image == is_first:
                 return _Layout()
             return _Layout(order=functools.partial(_flattened, shape[1 if is_first else -1]))
         if kind == "Reshape" and len(shape) == 2 and len(result) > 3:
             return _Layout(order=functools.partial(_flattened, result[-1]), makers=first.makers)
-        if hasattr(operation, "data_format") and len(result) > 2:
-            for layer in first.makers if first.order and not is_first else ():
+        is_flat = len(shape) == 2 or (len(shape) == 3 and first.order is not None)
+        if is_flat and getattr(operation, "weights", None):
+            return self._after_weights(operation, first)
+        if hasattr(operation, "data_format") and len(result) > 2 and not is_flat:
+            for layer in first.makers if not is_first else ():
                 self._note(layer, first.order, are_outputs=True)
             return _Layout(is_image=not is_first)
-        weights = getattr(operation, "weights", [])
-        mixes_features = any(len(weight.shape) > 1 for weight in weights) and kind != "PReLU"
-        if weights and len(shape) == 2:
-            self._note(operation, first.order, are_outputs=not mixes_features)
-            makers = (operation,) if mixes_features else (*first.makers, operation)
-            return _Layout(order=None if mixes_features else first.order, makers=makers)
-        if (kind in _TRANSPOSING and len(result) > 2) or (mixes_features and len(result) == 3):
+        if len(result) > 2 and (kind in _TRANSPOSING or (len(result) == 3 and _mixes(operation))):
             return _Layout()
-        if kind == "Concatenate" and len(result) == 2 and any(b.order for b in before):
-            parts = [(b.order, t.shape[-1]) for b, t in zip(before, call.inputs, strict=True)]
-            return _Layout(order=lambda _: _joined(parts))
-        alike = [b for b, t in zip(before, call.inputs, strict=True) if t.shape[1:] == result[1:]]
-        # With three axes, what is joined with a sequence of tokens is such a sequence.
-        is_image = (all if len(result) == 3 else any)(b.is_image for b in before)
-        if is_image and len(shape) == len(result):
-            return _Layout(is_image=True)
-        return next((b for b in alike if b.order or b.makers), _Layout())
+        return _passed_on(call, before)
+
+    def _after_weights(self, layer: keras.Layer, before: _Layout) -> _Layout:
+        """A layer that takes flat features: a norm, which keeps their order, or one that mixes."""
+        if not _mixes(layer):
+            self._note(layer, before.order, are_outputs=True)
+            return _Layout(order=before.order, makers=(*before.makers, layer))
+        if before.order:
+            order = before.order if isinstance(layer, _TAKE_FEATURES) else _unknown
+            self._note(layer, order, are_outputs=False)
+        return _Layout(makers=(layer,))
 
     def _note(self, layer: keras.Layer, order: Order | None, are_outputs: bool) -> None:
         """Notes the order of a layer's outputs, or of its inputs, on the variables that have it."""
@@ -171,6 +176,31 @@ class _Walk:
             elif getattr(inner, "data_format", None) == "channels_last":
                 channels = getattr(inner, "filters", None) or channels
         return channels
+
+
+def _passed_on(call: Call, before: list[_Layout]) -> _Layout:
+    """Returns the layout after an operation that moves no feature, such as a sum or a dropout."""
+    shapes, result = [tensor.shape for tensor in call.inputs], call.outputs[0].shape
+    is_joined = type(call.operation).__name__ == "Concatenate" and shapes[0][-1] != result[-1]
+    if is_joined and len(result) < 4 and any(layout.order for layout in before):
+        parts = [(layout.order, shape[-1]) for layout, shape in zip(before, shapes, strict=True)]
+        return _Layout(order=lambda _: _joined(parts))
+    # With three axes, what is joined with a sequence of tokens is such a sequence.
+    is_image = (all if len(result) == 3 else any)(layout.is_image for layout in before)
+    if is_image and len(shapes[0]) == len(result):
+        return _Layout(is_image=True)
+    alike = [layout for layout, s in zip(before, shapes, strict=True) if s[-1:] == result[-1:]]
+    return next((layout for layout in alike if layout.order or layout.makers), _Layout())
+
+
+def _mixes(operation: keras.Operation) -> bool:
+    """Whether it makes new features of the old ones, as a kernel does."""
+    has_matrix = any(len(weight.shape) > 1 for weight in getattr(operation, "weights", ()))
+    return has_matrix and not isinstance(operation, keras.layers.PReLU)
+
+
+def _one_step(sequence: keras.KerasTensor) -> keras.KerasTensor:
+    return keras.KerasTensor((sequence.shape[0], *sequence.shape[2:]), sequence.dtype)
 
 
 def _layers_of(model: keras.Layer) -> list[keras.Layer]:

@@ -73,6 +73,13 @@ def test_of_sequences_only_those_from_a_convolution_have_their_channels_first(tm
         np.testing.assert_allclose(found, flat.reshape(2, -1) @ WEIGHT.T, atol=1e-5)
 
 
+def test_the_frames_of_a_film_are_images(tmp_path):
+    each, film = layers.TimeDistributed, IMAGE[None]
+    for parts in ([each(layers.Flatten()), fc()], [each(stack(layers.Flatten(), fc()))]):
+        found = loaded(stack(*parts, shape=IMAGE.shape), tmp_path, film, fc__weight=WEIGHT)
+        np.testing.assert_allclose(found[0], FLAT @ WEIGHT.T, atol=1e-5)
+
+
 def test_a_dense_layer_that_makes_an_image_gets_its_outputs_in_keras_order(tmp_path):
     x, weight, bias = random(2, 5), random(24, 5), random(24)
     parts = layers.Dense(24, name="fc"), layers.Reshape((2, 3, 4)), layers.UpSampling2D(1)
