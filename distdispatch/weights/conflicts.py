@@ -160,8 +160,8 @@ class _ByMethod:
         if self._base and self._not_in_base:
             raise ValueError(
                 f"Several sources hold {listing(self._not_in_base)}, which the base "
-                f"{self._base.label} lacks, so {self._method.name} cannot combine them. Give heads "
-                "for different tasks a rename each, or exclude them from all sources but one."
+                f"({self._base.label}) lacks, so {self._method.name} cannot combine them. Give "
+                "heads for different tasks a rename each, or exclude them from all sources but one."
             )
         return choices
 

@@ -5,6 +5,7 @@ import dataclasses
 import fnmatch
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -160,9 +161,8 @@ class Selection:
 
     def _no_match(self, what: str, text: str, tensors: Iterable[Tensor]) -> ValueError:
         names = sorted({name for t in tensors for name in (t.name, t.layer_name or t.name)})
-        depth = text.count("/") + 1
-        near = dict.fromkeys([*("/".join(name.split("/")[:depth]) for name in names), *names])
-        advice = did_you_mean(text, near) or f"It holds {listing(names)}."
+        starts = (name[: end.start()] for name in names for end in re.finditer("[./]|$", name))
+        advice = did_you_mean(text.rstrip("."), set(starts)) or f"It holds {listing(names, 4)}."
         hint = f"{advice} {self.layout_hint()}".strip()
         return ValueError(f"{what} matches nothing taken from {self.label}. {hint}")
 
