@@ -95,7 +95,16 @@ def test_dora_is_refused_by_name(samples):
         dd.load_into(BUILD["bert"](), [source(samples / "bert/base"), samples / "bert/dora"])
 
 
-def test_distilgpt2_gives_pytorchs_logits(tmp_path):
+@pytest.fixture
+def in_float64():
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float64")
+    yield
+    keras.config.set_dtype_policy(before)
+
+
+def test_distilgpt2_gives_pytorchs_logits(tmp_path, in_float64):
+    """Both compute in float64: in float32, rounding alone moves logits near -80 by 1e-4."""
     folder = pretrained.downloaded("distilbert/distilgpt2")
     subprocess.run([PYTHON, SCRIPT, tmp_path, "distilgpt2"], check=True, timeout=300)
     model = pretrained.gpt2(vocabulary=50257, positions=1024, width=768, heads=12, blocks=6)

@@ -92,7 +92,6 @@ def distilgpt2(folder):
     name = "distilbert/distilgpt2"
     text = "The weights came from PyTorch, and"
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")["input_ids"]
-    # Logits near -80 have a rounding error of almost 1e-4 in float32, so these are in float64.
     logits = transformers.AutoModelForCausalLM.from_pretrained(name).double().eval()(ids).logits
     np.savez(folder, x=ids.numpy(), y=logits.numpy())
 
