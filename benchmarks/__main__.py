@@ -15,6 +15,7 @@ NAMES = (
     "cluster",
     "checkpoints",
     "kills",
+    "reading",
     "records",
     "picks",
     "surgery",

@@ -32,10 +32,11 @@ _PHASE_ENDS = (10, 20, 30)
 
 def program(directory: Path, heads: int, pipe: Connection) -> None:
     """Sends the time after each step, and at the end a digest of all that the run has made."""
+    strategy = dd.mirrored_strategy(["CPU:0", "CPU:1"])
     keras.utils.set_random_seed(0)
     x = np.random.default_rng(0).normal(size=(24, 3)).astype("f")
     rows = tf.data.Dataset.from_tensor_slices((x, x.sum(1, keepdims=True)))
-    with dd.mirrored_strategy(["CPU:0", "CPU:1"]).scope():
+    with strategy.scope():
         inputs, trunk = keras.Input((3,)), keras.layers.Dense(4, "tanh")
         features = keras.layers.Dropout(0.2)(trunk(inputs))
         models = {
@@ -45,7 +46,7 @@ def program(directory: Path, heads: int, pipe: Connection) -> None:
         plain = keras.optimizers.SGD(0.05, momentum=0.5)
 
     def compile_with(optimizer: keras.Optimizer) -> None:
-        with models["h0"].distribute_strategy.scope():
+        with strategy.scope():
             for model in models.values():
                 model.compile(optimizer, "mse")
 

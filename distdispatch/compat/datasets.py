@@ -10,9 +10,25 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 # Some datasets are only a front for another one, which these attributes hold.
 _FRONTS = ("_impl", "_mapped_dataset")
 _SETTINGS = (
-    *("batch_size", "drop_remainder", "buffer_size", "count", "num_shards", "index", "seed"),
-    *("seed2", "reshuffle_each_iteration", "rerandomize", "cycle_length", "block_length"),
-    *("start", "stop", "step", "size", "shift", "stride", "deterministic"),
+    "batch_size",
+    "drop_remainder",
+    "buffer_size",
+    "count",
+    "num_shards",
+    "index",
+    "seed",
+    "seed2",
+    "reshuffle_each_iteration",
+    "rerandomize",
+    "cycle_length",
+    "block_length",
+    "start",
+    "stop",
+    "step",
+    "size",
+    "shift",
+    "stride",
+    "deterministic",
 )
 
 

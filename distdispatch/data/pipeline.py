@@ -1,4 +1,4 @@
-"""What the stages of a tf.data pipeline say about reading it again."""
+"""Inspects the stages of a tf.data pipeline, to decide how it can be resumed."""
 
 import functools
 import graphlib
@@ -25,7 +25,14 @@ _OPENS_FILES = {"FlatMap", "Interleave", "ParallelInterleave"}
 _OPENS_INPUTS_ONCE = {
     *_ONE_FOR_ONE,
     *_BATCHING,
-    *("Shuffle", "Zip", "Take", "Skip", "Shard", "Unbatch", "Filter", "AssertCardinality"),
+    "Shuffle",
+    "Zip",
+    "Take",
+    "Skip",
+    "Shard",
+    "Unbatch",
+    "Filter",
+    "AssertCardinality",
     *_OPENS_FILES,
     "GroupByWindow",
 }

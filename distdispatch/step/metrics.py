@@ -62,7 +62,8 @@ class MetricStore:
             return {}, []
         with on_host():
             results = {name: value.numpy().tolist() for name, value in self._reader().items()}
-        state = [np.array(self._replicas.component(v, 0).numpy()) for v in self.variables]
+        with self._replicas.on(0):
+            state = [np.array(self._replicas.component(v, 0).numpy()) for v in self.variables]
         self.forget()
         return results, state
 

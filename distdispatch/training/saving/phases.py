@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from distdispatch.compat.optimizers import family
 from distdispatch.step.tasks import Task
@@ -60,7 +62,7 @@ class Phases:
         self._initial = {
             id(variable): (variable, float(read(variable)))
             for variable, record in zip(first.variables, first.records, strict=True)
-            if record["role"] == "captured" and variable.dtype.is_floating and not record["shape"]
+            if record["role"] == "captured" and _is_number(variable)
         }
 
     def inventory(self) -> Inventory:
@@ -110,3 +112,8 @@ class Phases:
                     self._seen[f"{task.name}@{self.generations[task.name]}.{number}"] = member
         captured = captured_variables(self._entries.values())
         return Inventory(self.tasks, self._seeds, dict(self._seen), captured)
+
+
+def _is_number(variable: tf.Variable) -> bool:
+    is_scalar = variable.dtype.is_floating and variable.shape.rank == 0
+    return bool(is_scalar and not np.isnan(read(variable)))

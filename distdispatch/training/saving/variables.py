@@ -64,7 +64,8 @@ class Inventory:
         for label, optimizer in (earlier_optimizers or {}).items():
             self._add_optimizer(optimizer, "idle_optimizer", label)
         for name, variable in captured:
-            self._add(variable, "captured", None, name)
+            if scopes.storage(variable).shape.is_fully_defined():
+                self._add(variable, "captured", None, name)
         for record, key in zip(self.records, keys_of(self.records, self.models), strict=True):
             record["key"] = key
         self.optimized = {

@@ -29,13 +29,18 @@ class RunFile(WeightFile):
         records = self._checkpoint.manifest["variables"]
         places: dict[int, Place] = {}
         aliases = collections.defaultdict(list)
-        for model in self._checkpoint.manifest["models"]:
+        models = self._checkpoint.manifest["models"]
+        lists = [[weight["variable"] for weight in model["weights"]] for model in models]
+        is_in_order = all(indices == sorted(indices) for indices in lists)  # Sharing can break it.
+        for model in models:
             counts = collections.Counter(str(weight["layers"]) for weight in model["weights"])
             for weight in model["weights"]:
                 chain = tuple(Link(name, snake_case(kind)) for name, kind in weight["layers"])
                 variable = records[weight["variable"]]["name"].rpartition("/")[2]
                 among = counts[str(weight["layers"])]
                 place = Place(chain, variable, weight["position"], among, weight.get("lora_scale"))
+                if is_in_order:
+                    place = place._replace(order=weight["variable"])
                 places.setdefault(weight["variable"], place)
                 aliases[weight["variable"]].append("/".join([model["entry"], *place.parts]))
         uses = collections.Counter(record["name"] for record in records)

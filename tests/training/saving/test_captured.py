@@ -97,3 +97,12 @@ def test_an_annealed_weight_resumes_unless_the_program_starts_it_elsewhere(way, 
     program(tmp_path, 2)
     assert_identical(program(tmp_path, 4), program(None, 4))
     assert program(tmp_path, 5, start=0.25)[0] == 0.5 and "not at 0.5" in caplog.text
+
+
+def test_odd_variables_that_the_code_names_do_not_spoil_the_checkpoint(tmp_path, caplog):
+    odd = [tf.Variable([], shape=[None]), tf.Variable(float("nan")), tf.Variable("text")]
+    for until in (1, 2):
+        models = {"a": model_with(loss=lambda y, p: scaled(y, p, len(odd)))}
+        trainer = dd.Trainer(models, [(X, Y)], directory=tmp_path)
+        assert trainer.step == until - 1 and trainer.train(until).step == until
+    assert not caplog.records
