@@ -18,7 +18,7 @@ run: $(VENV)/installed $(if $(GPU),$(VENV)/installed-gpu)
 test: $(VENV)/installed-dev
 	$(PYTEST) $(ARGS)
 
-test-all: $(VENV)/installed-dev
+test-all: $(VENV)/installed-dev .venv-peft/installed
 	$(PYTEST) --exhaustive $(ARGS)
 
 test-gpu: $(VENV)/installed-dev $(VENV)/installed-gpu
@@ -54,6 +54,13 @@ $(VENV)/installed-gpu: $(VENV)/installed
 	$(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/python -m pip install --quiet tensorflow==2.22.0 tf-keras==2.22.0 gin-config pyyaml
 	.venv-peer/bin/python -m pip install --quiet --no-deps tf-models-official==2.20.0
+	touch $@
+
+# PEFT and transformers give the tests of adapters their expected values. They need PyTorch.
+.venv-peft/installed:
+	$(PYTHON) -m venv .venv-peft
+	.venv-peft/bin/python -m pip install --quiet torch==2.13.0
+	.venv-peft/bin/python -m pip install --quiet transformers==5.27.1 peft==0.22.0
 	touch $@
 
 .venv-oldest/installed: pyproject.toml tests/oldest.txt

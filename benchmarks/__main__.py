@@ -13,6 +13,7 @@ NAMES = (
     "fusing",
     "bandit",
     "cluster",
+    "cluster_soak",
     "checkpoints",
     "kills",
     "reading",

@@ -13,7 +13,7 @@ import tensorflow as tf
 import distdispatch as dd
 from benchmarks import measuring
 from benchmarks.workloads import WORKLOADS
-from distdispatch.step import update
+from distdispatch.step import reduce
 from distdispatch.training import rates
 
 _TASKS, _LOOP, _LOOPS, _ROUNDS = 4, 100, 2, 30
@@ -22,7 +22,7 @@ _TASKS, _LOOP, _LOOPS, _ROUNDS = 4, 100, 2, 30
 @contextlib.contextmanager
 def without_figures() -> Iterator[None]:
     with (
-        mock.patch.object(update, "sum_of_squares", lambda _: tf.zeros([], tf.float64)),
+        mock.patch.object(reduce, "sum_of_squares", lambda _: tf.zeros([], tf.float64)),
         mock.patch.object(rates, "learning_rates", lambda _: {}),
     ):
         yield

@@ -8,7 +8,6 @@ from .calling.dispatcher import Dispatcher as Dispatcher
 from .calling.dispatcher import Result as Result
 from .devices.cluster.strategy import cluster_strategy as cluster_strategy
 from .devices.local import mirrored_strategy as mirrored_strategy
-from .engines.meetings import whole_batch as whole_batch
 from .feeding import Feeder as Feeder
 from .feeding import slices as slices
 from .group.model_group import ModelGroup as ModelGroup
@@ -20,6 +19,7 @@ from .policies.planning import probabilities as probabilities
 from .registry import Registry as Registry
 from .step.objective import Objective as Objective
 from .step.per_row import per_row as per_row
+from .step.per_row import whole_batch as whole_batch
 from .training.hooks.callbacks import Callback as Callback
 from .training.hooks.validation import Validation as Validation
 from .training.reporting.report import Report as Report

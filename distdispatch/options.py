@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from distdispatch.checks import checked_seed, one_of, whole_number
+from distdispatch.text import suggestion
 
 ENGINES = ("py_function", "graph")
 WHEN_EXHAUSTED = ("repeat", "drop", "stop")
@@ -36,6 +37,8 @@ class Options:
     keep: int = 3
     picks_per_step: int = 1
     combine: Combine = "sum"
+    micro_batch: int | Mapping[str, int] | None = None
+    shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
         one_of("engine", self.engine, ENGINES)
@@ -45,6 +48,7 @@ class Options:
         object.__setattr__(self, "seed", checked_seed(self.seed))
         for name in ("steps_per_loop", "checkpoint_every", "keep", "picks_per_step"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), least=1))
+        object.__setattr__(self, "micro_batch", _checked_micro_batch(self.micro_batch))
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
@@ -56,6 +60,18 @@ class Options:
     def is_saved(self) -> bool:
         return self.directory is not None
 
+    def micro_batch_of(self, entry: str) -> int | None:
+        """Returns the most rows of an entry that a device works on at once."""
+        sizes = self.micro_batch
+        return sizes.get(entry) if isinstance(sizes, Mapping) else sizes
+
+    def require_entries(self, entries: Sequence[str]) -> None:
+        """Raises unless the options name only these entries."""
+        for name in self.micro_batch if isinstance(self.micro_batch, Mapping) else ():
+            if name not in entries:
+                hint = suggestion(str(name), entries)
+                raise ValueError(f"micro_batch has {name!r}, which is not an entry. {hint}")
+
     def update_rule(self) -> dict[str, object]:
         """Returns, as JSON, the settings that say how picks become an update."""
         combine = self.combine if isinstance(self.combine, str) else "a function"
@@ -66,6 +82,8 @@ class Options:
         return self.update_rule() | {
             "steps_per_loop": self.steps_per_loop,
             "when_exhausted": self.when_exhausted,
+            "micro_batch": self.micro_batch,
+            "shard_optimizer": self.shard_optimizer,
             "checkpoint_every": self.checkpoint_every if self.is_saved else None,
         }
 
@@ -85,3 +103,11 @@ def checked_combine(value: object) -> Combine:
         f"combine must be one of {', '.join(map(repr, COMBINES))}, or a function from the picks' "
         f"Gram matrix to one weight per pick; got {value!r}."
     )
+
+
+def _checked_micro_batch(value: object) -> int | dict[str, int] | None:
+    if isinstance(value, Mapping):
+        return {
+            name: whole_number(f"micro_batch[{name!r}]", value[name], least=1) for name in value
+        }
+    return None if value is None else whole_number("micro_batch", value, least=1)

@@ -46,6 +46,40 @@ def built(strategy, build, *args, **kwargs):
         return build(*args, **kwargs)
 
 
+class OneOptimizerEach:
+    """The reference for own counts: a Keras optimizer of its own for each variable.
+
+    The schedule and the global norm are those of the whole step.
+    """
+
+    def __init__(self, optimizer):
+        self._given, self._own, self._step = optimizer, {}, 0
+
+    def apply(self, gradients, variables):
+        settings = self._given.get_config()
+        gradients = list(map(tf.convert_to_tensor, gradients))
+        if limit := settings.pop("global_clipnorm"):
+            gradients, _ = tf.clip_by_global_norm(gradients, limit)
+        rate = self._given._learning_rate
+        settings["learning_rate"] = float(rate(self._step) if callable(rate) else rate.numpy())
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if id(variable) not in self._own:
+                self._own[id(variable)] = type(self._given).from_config(dict(settings))
+            self._own[id(variable)].learning_rate = settings["learning_rate"]
+            self._own[id(variable)].apply([gradient], [variable])
+        self._step += 1
+
+
+def train_by_tape(models, batches):
+    """Takes (name, batch) pairs. The models share one optimizer, and their loss is the MSE."""
+    optimizer = OneOptimizerEach(next(iter(models.values())).optimizer)
+    for name, (x, y) in batches:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((models[name](x, training=True) - y) ** 2)
+        variables = models[name].trainable_variables
+        optimizer.apply(tape.gradient(loss, variables), variables)
+
+
 def weights_of(models):
     return [weight.numpy() for model in models.values() for weight in model.weights]
 

@@ -20,9 +20,9 @@ from distdispatch.devices import batches, scopes
 from distdispatch.devices.batches import Batch, Specs
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas, replicas_met
-from distdispatch.engines import ENGINES
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.engines.tracing import Trace, blame_entry
+from distdispatch.options import ENGINES
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
@@ -214,7 +214,7 @@ class Dispatcher:
         return Result(step, index, branch.name, self._as_result_value(value))
 
     def _trace_all(self, batch: Batch, shared: Shared) -> None:
-        if any(trace.accepts((batch, shared)) for trace in self._fully_traced):
+        if any(trace.signature.accepts((batch, shared)) for trace in self._fully_traced):
             return
         for branch in self._branches.values():
             try:

@@ -7,7 +7,15 @@ from pathlib import Path
 from distdispatch.text import nearest_path
 
 _PACKAGE = Path(__file__).parents[1]
-_EXPECTED = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, ImportError)
+_EXPECTED = (
+    ValueError,
+    TypeError,
+    OSError,
+    RuntimeError,
+    FloatingPointError,
+    ImportError,
+    MemoryError,
+)
 
 
 class UsageError(Exception):

@@ -23,6 +23,23 @@ def _choice(choices: Iterable[str]) -> _Define:
     return functools.partial(flags.DEFINE_enum, enum_values=list(choices))
 
 
+class _MicroBatches(flags.ArgumentParser[Any], flags.ArgumentSerializer[Any]):
+    def parse(self, argument: str) -> int | dict[str, int]:
+        parts = [part.rpartition("=") for part in argument.split(",")]
+        if not all(rows.strip().isdecimal() and int(rows) for _, _, rows in parts):
+            raise ValueError("give a number of rows, such as 16, or a list such as a=16,b=8")
+        sizes = {name.strip(): int(rows) for name, _, rows in parts}
+        return sizes[""] if list(sizes) == [""] else sizes
+
+    def serialize(self, value: int | dict[str, int]) -> str:
+        pairs = value.items() if isinstance(value, dict) else ()
+        return ",".join(f"{name}={rows}" for name, rows in pairs) or str(value)
+
+
+def _define_micro_batch(name: str, default: None, **options: Any) -> object:
+    return flags.DEFINE(_MicroBatches(), name, default, serializer=_MicroBatches(), **options)
+
+
 # How each field of Options is typed, and its line of help. The default is the field's.
 OPTIONS: dict[str, tuple[_Define, str]] = {
     "seed": (_whole_number(0, 2**64 - 1), "Decides the picks."),
@@ -35,6 +52,8 @@ OPTIONS: dict[str, tuple[_Define, str]] = {
     "keep": (_whole_number(1), "How many checkpoints to keep."),
     "picks_per_step": (_whole_number(1, 10**6), "How many picks make one update."),
     "combine": (_choice(COMBINES), "How the gradients of a step's picks are joined."),
+    "micro_batch": (_define_micro_batch, "The most rows on a device at once: N, or ENTRY=N,..."),
+    "shard_optimizer": (flags.DEFINE_bool, "Keep each variable's optimizer state on one device."),
 }
 STEP_OPTIONS = [name for name in OPTIONS if name not in RUN_OPTIONS]
 _FLAG_NAMES = {"directory": "run_dir"}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state, masking
+from keras.src.backend.common import global_state
 
 from distdispatch.compat import graphs
 from distdispatch.compat.patches import replaced, require
@@ -18,6 +18,12 @@ def stored_in(
     """Makes Keras variables read and write other TensorFlow variables, for one trace."""
     _check_storage()
     return replaced((variable, "_value", storage) for variable, storage in pairs)
+
+
+def store_in(variable: keras.Variable, storage: tf.Variable) -> None:
+    """Moves a Keras variable to another TensorFlow variable for good."""
+    _check_storage()
+    vars(variable)["_value"] = storage
 
 
 def with_methods(
@@ -50,20 +56,23 @@ def metrics_besides_losses(model: keras.Model) -> list[keras.Metric]:
     return [metric for metric in model.metrics if id(metric) not in trackers]
 
 
+def compiled_loss_and_metrics(model: keras.Model) -> tuple[object, object]:
+    """The containers that `compile` makes. Either may be None."""
+    return model._compile_loss, model._compile_metrics
+
+
+def inner_metrics(metric: keras.Metric) -> list[keras.Metric]:
+    """The metrics directly inside a metric, or inside the container that `compile` makes."""
+    inner = getattr(metric, "metrics", None)
+    return list(metric._metrics if inner is None else inner)
+
+
 def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
     return list(model._compile_loss.metrics) if model._compile_loss is not None else []
 
 
 def count_own_weights(layer: keras.Layer) -> int:
     return len(layer._trainable_variables) + len(layer._non_trainable_variables)
-
-
-def mask_of(tensor: object) -> tf.Tensor | None:
-    return masking.get_keras_mask(tensor)
-
-
-def set_mask(tensor: object, mask: tf.Tensor) -> None:
-    masking.set_keras_mask(tensor, mask)
 
 
 @contextlib.contextmanager

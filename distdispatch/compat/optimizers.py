@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from distdispatch.compat import fused_adam, graphs
+from distdispatch.compat import graphs
 from distdispatch.compat.patches import replaced, require
 
 # An optimizer that overrides none of these treats each variable by itself, but for the clipping.
@@ -24,6 +24,32 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def index_of(optimizer: keras.Optimizer, variable: keras.Variable | tf.Variable) -> int:
+    """A variable's place among `optimized_variables`."""
+    return int(optimizer._get_variable_index(variable))
+
+
+def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
+    """Counts the calls of `apply`. Under accumulation, `iterations` counts only the updates."""
+    return optimizer._iterations
+
+
+def averages_of(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
+    """The moving average of each of `optimized_variables`, under `use_ema`."""
+    return list(optimizer._model_variables_moving_average)
+
+
+def slots_of(optimizer: keras.Optimizer) -> list[list[keras.Variable]]:
+    """The state that an optimizer keeps for each of `optimized_variables`."""
+    variables, own = optimized_variables(optimizer), set(map(id, optimizer._variables))
+    slots: list[list[keras.Variable]] = [[] for _ in variables]
+    for name, values in vars(optimizer).items():
+        if isinstance(values, list) and len(values) == len(slots) and name != "_variables":
+            for some, value in zip(slots, values, strict=True):
+                some.extend([value] if id(value) in own else [])
+    return slots
+
+
 def is_router(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
 
@@ -38,10 +64,9 @@ def works_by_variable(optimizer: keras.Optimizer) -> bool:
     kind, base = type(optimizer), keras.Optimizer
     plain_steps = (base._backend_update_step, keras.optimizers.Nadam._backend_update_step)
     return (
-        _applies_as_keras_does(optimizer)
+        applies_as_keras_does(optimizer)
         and kind._backend_update_step in plain_steps
-        and not (optimizer.gradient_accumulation_steps or optimizer.use_ema)
-        and not any(map(takes_its_gradient, optimizer._trainable_variables))
+        and not optimizer.gradient_accumulation_steps
     )
 
 
@@ -55,62 +80,10 @@ def on_one_device(optimizers: Sequence[keras.Optimizer]) -> Iterator[None]:
     """Makes optimizers act as on one device, for one trace. Keras fixes the strategy at birth."""
     changes = [("_distribution_strategy", _NoStrategy()), ("_all_reduce_sum_gradients", list)]
     with (
-        graphs.outside_strategy(),
+        graphs.as_one_device(),
         replaced((optimizer, *change) for optimizer in optimizers for change in changes),
     ):
         yield
-
-
-def without_loss_scale(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
-    return replaced([(optimizer, "loss_scale_factor", None)])
-
-
-def with_one_rate(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
-    """Evaluates a schedule once for an update.
-
-    Weight decay would do so for each variable, and a branch in it makes the host wait for a GPU.
-    """
-    schedule = optimizer._learning_rate
-    is_schedule = isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule)
-    if not (is_schedule and _applies_as_keras_does(optimizer)):
-        return contextlib.nullcontext()
-    is_pure = type(schedule) is keras.optimizers.schedules.CosineDecay
-    with _branches_as_selections() if is_pure else contextlib.nullcontext():
-        rate = optimizer.learning_rate
-    return replaced([(optimizer, "_get_current_learning_rate", lambda: rate)])
-
-
-def apply_to_part(
-    optimizer: keras.Optimizer,
-    gradients: list[tf.Tensor],
-    variables: list[keras.Variable],
-    *,
-    on_gpus: bool,
-) -> None:
-    """Applies clipped gradients, and leaves what all variables share to `finish_step`."""
-    counted: list[int] = []
-    product = getattr(optimizer, "_u_product", None)  # Nadam's.
-    before = None if product is None else tf.identity(product.value)
-    changes = [
-        (optimizer, "global_clipnorm", None),
-        (optimizer._iterations, "assign_add", counted.append),
-        (optimizer._iterations, "assign", lambda _: counted.append(0)),
-        *_read_once(optimizer),
-    ]
-    with replaced(changes):
-        update_step = fused_adam.update_step_of(optimizer, on_gpus)  # From the one reading.
-        with replaced([(optimizer, "update_step", update_step)]):
-            optimizer.apply(gradients, variables)
-    require(counted == [1], "counts an optimizer's steps with assign_add")
-    if product is not None:
-        product.assign(before)
-
-
-def finish_step(optimizer: keras.Optimizer) -> None:
-    """Advances what an optimizer's variables share, once after `apply_to_part`."""
-    if hasattr(optimizer, "_u_product"):
-        optimizer._backend_update_step([], [], None)
-    optimizer._iterations.assign_add(1)
 
 
 def adjust_loss_scale(scaler: keras.Optimizer, norm: tf.Tensor) -> None:
@@ -149,38 +122,9 @@ def family(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
     yield optimizer
 
 
-def _applies_as_keras_does(optimizer: keras.Optimizer) -> bool:
+def applies_as_keras_does(optimizer: keras.Optimizer) -> bool:
     kind, base = type(optimizer), keras.Optimizer
     return all(getattr(kind, name) is getattr(base, name) for name in _WHOLE_STEP_METHODS)
-
-
-def _branches_as_selections() -> contextlib.AbstractContextManager[None]:
-    """Makes Keras's `cond` compute both sides and select one, in the graph being traced alone."""
-    module, graph = tf.__internal__.smart_cond, tf.compat.v1.get_default_graph()
-    branch = module.smart_cond
-
-    def select(
-        pred: tf.Tensor, true_fn: Callable[[], object], false_fn: Callable[[], object], **name: str
-    ) -> object:
-        if tf.compat.v1.get_default_graph() is not graph:
-            return branch(pred, true_fn, false_fn, **name)
-        return tf.where(pred, true_fn(), false_fn())
-
-    return replaced([(module, "smart_cond", select)])
-
-
-def _read_once(optimizer: keras.Optimizer) -> list[tuple[object, str, object]]:
-    """Changes that give all variables one reading of the step and the rate.
-
-    Grappler never merges two reads, nor what is computed from them, such as Adam's corrections.
-    """
-    if not type(optimizer).update_step.__module__.startswith("keras."):
-        return []  # It may need them as variables.
-    step, rate = map(tf.convert_to_tensor, (optimizer._iterations, optimizer.learning_rate))
-    return [
-        (optimizer._iterations, "_value", step),
-        (optimizer, "_get_current_learning_rate", lambda: rate),
-    ]
 
 
 def _is_rate(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
@@ -198,6 +142,9 @@ class _NoStrategy:
     @property
     def extended(self) -> "_NoStrategy":
         return self
+
+    def colocate_vars_with(self, variable: tf.Variable) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
     def update(
         self,

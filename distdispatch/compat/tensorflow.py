@@ -13,7 +13,7 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import kernels
-from tensorflow.python.ops import cond_v2, control_flow_util
+from tensorflow.python.ops import control_flow_util
 
 _this_thread = threading.local()
 # A strategy that the user makes, and a cluster's, number their groups from 1.
@@ -153,8 +153,3 @@ def inside_xla() -> bool:
     """Whether the graph being traced will be compiled."""
     graph = tf.compat.v1.get_default_graph()
     return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
-
-
-def case_by_call(index: tf.Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
-    """`tf.switch_case` as one op that calls a branch. The public one is always flattened."""
-    return cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)

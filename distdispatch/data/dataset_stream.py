@@ -118,6 +118,10 @@ class DatasetStream(SourceStream):
     def put_back(self, batch: Batch) -> None:
         super().put_back(batch if self.signature is None else tf.nest.flatten(batch))
 
+    def rewind(self) -> None:
+        """Goes back to `taken`, after a graph has read a batch that it could not use."""
+        self._go_by_count(self.taken, [])
+
     def ended(self) -> None:
         """Raises if the dataset should not have ended."""
         if not (self.taken or self._has_read):

@@ -76,6 +76,22 @@ def cut(batch: Batch, sizes: Sizes, count: int) -> list[Batch]:
     return [tf.nest.pack_sequence_as(batch, [c[i] for c in columns]) for i in range(count)]
 
 
+def take_rows(batch: Batch, start: tf.Tensor, size: tf.Tensor) -> Batch:
+    """Returns `size` rows of each leaf, from `start` on."""
+    return tf.nest.map_structure(lambda leaf: _rows_of(leaf, start, size), batch)
+
+
+def joined(parts: Sequence[Batch]) -> Batch:
+    """Returns one batch with the rows of all. Their other axes must agree."""
+
+    def join(*leaves: Leaf) -> Leaf:
+        if isinstance(leaves[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(leaves))
+        return None if leaves[0] is None else tf.concat(leaves, 0)
+
+    return tf.nest.map_structure(join, *parts)
+
+
 def without_rows(batch: Batch) -> Batch:
     """Returns an empty batch of the same kind."""
     return cut(batch, np.array([0, count_rows(batch) or 0]), 2)[0]
@@ -129,13 +145,14 @@ def _cut_leaf(leaf: Leaf, sizes: Sizes, count: int) -> list[Leaf]:
             tf.split(leaf, sizes.tolist() if isinstance(sizes, np.ndarray) else sizes, num=count)
         )
     starts = tf.cumsum(sizes, exclusive=True)
-    if isinstance(leaf, tf.RaggedTensor):
-        return [leaf[starts[i] : starts[i] + sizes[i]] for i in range(count)]
-    parts = []
-    for i in range(count):
-        rest = leaf.dense_shape[1:]
-        start = tf.concat([[tf.cast(starts[i], tf.int64)], tf.zeros_like(rest)], 0)
-        part = tf.sparse.slice(leaf, start, tf.concat([[tf.cast(sizes[i], tf.int64)], rest], 0))
-        part.set_shape([None, *leaf.shape[1:]])
-        parts.append(part)
-    return parts
+    return [_rows_of(leaf, starts[i], sizes[i]) for i in range(count)]
+
+
+def _rows_of(leaf: Leaf, start: tf.Tensor, size: tf.Tensor) -> Leaf:
+    if not isinstance(leaf, tf.SparseTensor):
+        return None if leaf is None else leaf[start : start + size]
+    rest = leaf.dense_shape[1:]
+    corner = tf.concat([[tf.cast(start, tf.int64)], tf.zeros_like(rest)], 0)
+    part = tf.sparse.slice(leaf, corner, tf.concat([[tf.cast(size, tf.int64)], rest], 0))
+    part.set_shape([None, *leaf.shape[1:]])
+    return part

@@ -1,5 +1,6 @@
 """This machine's devices: its GPUs, or virtual CPUs where it has none."""
 
+import functools
 import logging
 import numbers
 import re
@@ -27,7 +28,8 @@ def mirrored_strategy(
 ) -> tf.distribute.MirroredStrategy:
     """Returns a strategy over GPUs, or over as many virtual CPUs where there is no GPU.
 
-    Call it before any other TensorFlow operation. A later call may ask for fewer devices.
+    Call it before any other TensorFlow operation. A later call may ask for fewer devices, and one
+    for the same devices returns the same strategy.
 
     Args:
         devices: A count, a list such as `["GPU:0", "GPU:1"]`, or `None` for every GPU.
@@ -43,7 +45,11 @@ def mirrored_strategy(
         >>> dd.mirrored_strategy(["CPU:0", "CPU:1"]).num_replicas_in_sync
         2
     """
-    names = set_up_devices(devices, fallback=fallback, split_gpus=split_gpus)
+    return _strategy_on(tuple(set_up_devices(devices, fallback=fallback, split_gpus=split_gpus)))
+
+
+@functools.cache
+def _strategy_on(names: tuple[str, ...]) -> tf.distribute.MirroredStrategy:
     if uses_collectives(names):
         return tf_compat.mirrored_with_own_keys(names)
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from distdispatch.compat import versions
@@ -24,6 +25,19 @@ def copies(variable: Variable) -> Sequence[tf.Variable]:
     return tuple(getattr(stored, "values", [stored]))
 
 
+def read(variable: Variable) -> np.ndarray:
+    """Returns the first copy's value, without going through another device."""
+    copy = copies(variable)[0]
+    with tf.device(copy.device):
+        return np.asarray(copy.numpy())
+
+
+def write(variable: Variable, value: np.ndarray) -> None:
+    for copy in copies(variable):
+        with tf.device(copy.device):
+            copy.assign(value, read_value=False)
+
+
 def variables_of(holder: object) -> list[Variable]:
     """Returns the variables of a model, layer, module, generator or variable; none for the rest."""
     if isinstance(holder, tf.Variable) or isinstance(getattr(holder, "value", None), tf.Variable):
@@ -33,9 +47,9 @@ def variables_of(holder: object) -> list[Variable]:
     return variables_of(holder.state) if hasattr(holder, "state") else []
 
 
-def are_on_cpu(variables: Iterable[Variable]) -> bool:
-    devices = (tf.DeviceSpec.from_string(storage(variable).device) for variable in variables)
-    return all(device.device_type == "CPU" for device in devices)
+def mirrors(strategy: tf.distribute.Strategy) -> bool:
+    """Whether a variable that is made in its scope has a copy on each of its devices."""
+    return isinstance(strategy, _KINDS[:2])
 
 
 def is_default(strategy: tf.distribute.Strategy) -> bool:
@@ -66,10 +80,9 @@ def require_in_scope(
     strategy: tf.distribute.Strategy, variables: Iterable[Variable], subject: str
 ) -> None:
     """Raises if a variable was not made in the strategy's scope. `subject` starts the message."""
-    mirrors = isinstance(strategy, _KINDS[:2])
     for variable in variables:
         if getattr(storage(variable), "distribute_strategy", None) is not (
-            strategy if mirrors else None
+            strategy if mirrors(strategy) else None
         ):
             raise ValueError(
                 f"{subject} was built outside the strategy's scope, so its variable "

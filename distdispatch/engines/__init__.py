@@ -1,3 +1,1 @@
-"""Run the picked branch: a file per engine, and the tracing that they share."""
-
-ENGINES = ("py_function", "graph")
+"""Runs traced code on the devices: the two engines, and the tracing that they share."""

@@ -1,7 +1,9 @@
 """Functions that are traced once for each kind of batch."""
 
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
 
 import tensorflow as tf
 
@@ -11,6 +13,7 @@ from distdispatch.devices.batches import Batch, Specs
 
 # Tracing redirects Keras variables for a moment, so two traces must not overlap.
 tracing_lock = threading.RLock()
+_Made = TypeVar("_Made")
 
 
 class Trace:
@@ -23,7 +26,7 @@ class Trace:
         *,
         jit_compile: bool = False,
     ) -> None:
-        self.signature = signature
+        self.signature = Signature(signature)
         self._leaves = tf.nest.flatten(signature)
         self._output: Batch = None
 
@@ -55,53 +58,85 @@ class Trace:
         leaves = [None if leaf is None else next(supply) for leaf in self._output_leaves]
         return tf.nest.pack_sequence_as(self._output, leaves, expand_composites=True)
 
+
+class BySignature(Generic[_Made]):
+    """Calls `make(signature)` once for each kind of batch. A size that has varied is left open."""
+
+    def __init__(self, make: Callable[[tuple[Specs, ...]], _Made]) -> None:
+        self._make = make
+        self._made: list[tuple[Signature, _Made]] = []
+
+    def find(self, *arguments: Batch) -> _Made:
+        """Returns what was made for these arguments, of which the first is the batch."""
+        for signature, made in self._made:
+            if signature.accepts(arguments):
+                return made
+        with tracing_lock:
+            near = next((m for m in self._made if m[0].accepts(arguments, any_sizes=True)), None)
+            if near and near[0].accepts(arguments):
+                return near[1]  # Another thread has just made it.
+            specs = specs_of(arguments)
+            made = self.add(
+                *(tf.nest.map_structure(widened, specs, near[0].specs) if near else specs)
+            )
+            self._made = [other for other in self._made if other is not near]
+            return made
+
+    def add(self, batch: Specs, *others: Specs) -> _Made:
+        """Makes one for these specs, and any batch size."""
+        specs = (batches.with_any_rows(batch), *others)
+        made = self._make(specs)
+        self._made = [(Signature(specs), made), *self._made]
+        return made
+
+
+class Traces(BySignature[Trace]):
+    """Traces `function(batch, *others)` on demand."""
+
+    def __init__(self, function: Callable[..., Batch]) -> None:
+        super().__init__(functools.partial(Trace, function))
+
+    def __call__(self, *arguments: Batch) -> Batch:
+        return self.find(*arguments)(*arguments)
+
+
+class Signature:
+    """The specs of a function's arguments."""
+
+    def __init__(self, specs: tuple[Specs, ...]) -> None:
+        self.specs, self._leaves = specs, tf.nest.flatten(specs)
+
     def accepts(self, arguments: tuple[Batch, ...], *, any_sizes: bool = False) -> bool:
         try:
-            tf.nest.assert_same_structure(self.signature, arguments)
+            tf.nest.assert_same_structure(self.specs, arguments)
         except (TypeError, ValueError):
             return False
         pairs = zip(self._leaves, tf.nest.flatten(arguments), strict=True)
         return all(_fits(leaf, value, any_sizes) for leaf, value in pairs)
 
 
-class Traces:
-    """Traces `function(batch, *others)` on demand. A size that has varied once is left open."""
+class TraceCache:
+    """Lets the same code build one graph, or run from Python with a graph for each of its parts."""
 
-    def __init__(self, function: Callable[..., Batch]) -> None:
-        self._function = function
-        self._traces: list[Trace] = []
+    def __init__(self) -> None:
+        self._traces: dict[Hashable, Trace] = {}
 
-    def __call__(self, *arguments: Batch) -> Batch:
-        return self.find(*arguments)(*arguments)
+    def call(
+        self,
+        key: Hashable,
+        function: Callable[..., Batch],
+        *arguments: Batch,
+        specs: Callable[[tuple[Batch, ...]], tuple[Specs, ...]] | None = None,
+    ) -> Batch:
+        """Adds `function` to the graph being traced. Outside one, runs its trace under `key`.
 
-    def find(self, *arguments: Batch) -> Trace:
-        """Returns the trace that takes these arguments."""
-        for trace in self._traces:
-            if trace.accepts(arguments):
-                return trace
-        with tracing_lock:
-            near = next((t for t in self._traces if t.accepts(arguments, any_sizes=True)), None)
-            if near and near.accepts(arguments):
-                return near  # Another thread has just made it.
-            signature = specs_of(arguments)
-            if near:
-                signature = tf.nest.map_structure(widened, signature, near.signature)
-            trace = self.add(*signature)
-            self._traces = [other for other in self._traces if other is not near]
-            return trace
-
-    def add(self, batch: Specs, *others: Specs) -> Trace:
-        """Traces for these specs, and any batch size."""
-        trace = Trace(self._function, (batches.with_any_rows(batch), *others))
-        self._traces = [trace, *self._traces]
-        return trace
-
-
-def compiled(function: Callable[[], Batch]) -> Batch:
-    """Adds a call of `function` to the graph being traced, as one piece of XLA code."""
-    return tf.function(
-        lambda: function(), jit_compile=True, autograph=False
-    ).get_concrete_function()()
+        `specs` gives the signature for the arguments, where their shapes vary under one key.
+        """
+        if not tf.executing_eagerly():
+            return function(*arguments)
+        if key not in self._traces:
+            self._traces[key] = Trace(function, (specs or specs_of)(arguments))
+        return self._traces[key](*arguments)
 
 
 def specs_of(nest: Batch) -> Specs:

@@ -1,1 +1,1 @@
-"""One training step: gradients, sum, combine, apply."""
+"""The one step that trains, evaluates and predicts. Start reading at step.py."""

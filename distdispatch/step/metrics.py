@@ -1,8 +1,7 @@
 """An entry's metrics over a loop."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -10,128 +9,141 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.compat import graphs
-from distdispatch.compat import keras as keras_compat
+from distdispatch.devices import scopes
 from distdispatch.devices.batches import on_host
+from distdispatch.devices.replicas import Replicas
 from distdispatch.engines.replicated import Replicated
-from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
-from distdispatch.step.tasks import unique
+from distdispatch.step.cut.partition import is_read_of, without_copies
+from distdispatch.step.tasks import unique, with_inner_metrics
 
 Value: TypeAlias = "float | list[Value]"
+State: TypeAlias = list[np.ndarray]
+# Each gives the state after two runs of steps, from the state after each and the initial one.
+_JOINS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = {
+    "AddV2": lambda first, second, initial: first + second - initial,
+    "ConcatV2": lambda first, second, initial: np.concatenate([first, second[len(initial) :]]),
+    "Maximum": lambda first, second, initial: np.maximum(first, second),
+    "Minimum": lambda first, second, initial: np.minimum(first, second),
+}
+
+
+def variables_of(metrics: Iterable[keras.Metric]) -> list[tf.Variable]:
+    """Returns the metrics' state, also what they keep in a plain `tf.Variable`."""
+    found = []
+    for metric in with_inner_metrics(metrics):
+        plain = (
+            v for v in tf.nest.flatten(list(vars(metric).values())) if isinstance(v, tf.Variable)
+        )
+        found += [*map(scopes.storage, metric.variables), *plain]
+    return unique(found)
+
+
+def joins_of(
+    writes: Iterable[tf.Operation], variables: Mapping[str, tf.Variable]
+) -> dict[int, str | None]:
+    """Returns, by variable id, the op that joins a batch's value to the old one, if it is known.
+
+    `variables` are the metrics' own, by the names of their handles.
+    """
+    joins: dict[int, str | None] = {}
+    for op in writes:
+        join = "AddV2" if op.type in ("AssignAddVariableOp", "AssignSubVariableOp") else None
+        if op.type == "AssignVariableOp":
+            value = without_copies(op.inputs[1]).op
+            takes_old = any(is_read_of(tensor, op.inputs[0]) for tensor in value.inputs)
+            join = value.type if takes_old and value.type in _JOINS else None
+        for key in (id(variables[h.name]) for h in graphs.written_by(op) if h.name in variables):
+            joins[key] = join if joins.get(key, join) == join else None
+    return joins
 
 
 class MetricStore:
     """Holds the state of Keras metrics for one entry, since entries may share metric objects.
 
+    Every device has the whole batch's state.
+
     Attributes:
         stand_ins: Each variable of the metrics, with the one that this entry uses in its place.
+        joins: From `joins_of`, for the passes that have been traced.
     """
 
-    def __init__(self, metrics: Sequence[keras.Metric], sums: Sums) -> None:
-        self._metrics = metrics
-        self._sums, self._replicas = sums, sums.replicas
-        self._originals = unique(variable for metric in metrics for variable in metric.variables)
-        with graphs.at_top_level(self._replicas.strategy), on_host():
-            zeros = [tf.zeros(original.shape, original.dtype) for original in self._originals]
-        with graphs.at_top_level(self._replicas.strategy), self._replicas.on(0):
-            self.variables = [
-                tf.Variable(
-                    zero,
-                    trainable=False,
-                    synchronization=tf.VariableSynchronization.ON_READ,
-                    aggregation=original.value.aggregation,
-                )
-                for original, zero in zip(self._originals, zeros, strict=True)
-            ]
-            self.stand_ins = [
-                (original.value, own)
-                for original, own in zip(self._originals, self.variables, strict=True)
-            ]
+    def __init__(self, metrics: Sequence[keras.Metric], replicas: Replicas) -> None:
+        self._metrics, self._replicas = metrics, replicas
+        self._originals = variables_of(metrics)
+        self.joins: dict[int, str | None] = {}
         with graphs.at_top_level():
-            self.forget()
+            self._reset_originals()
+            self._initial = list(map(scopes.read, self._originals))
+        with graphs.at_top_level(replicas.strategy), replicas.on(0):
+            # A cluster would send an ordinary variable's first value to every worker.
+            alone = tf.VariableSynchronization.ON_READ
+            self.stand_ins = [
+                (original, tf.Variable(value, False, shape=original.shape, synchronization=alone))
+                for original, value in zip(self._originals, self._initial, strict=True)
+            ]
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Makes the metrics use this store, for one trace."""
-        with keras_compat.stored_in(zip(self._originals, self.variables, strict=True)):
-            yield
-
-    def take(self) -> tuple[dict[str, Value], list[np.ndarray]]:
-        """Returns the results and the state, and resets. On a cluster, every worker calls it."""
-        if not self.variables:
-            return {}, []
-        with on_host():
-            results = {name: value.numpy().tolist() for name, value in self._reader().items()}
-        with self._replicas.on(0):
-            state = [np.array(self._replicas.component(v, 0).numpy()) for v in self.variables]
+    def take(self) -> tuple[dict[str, Value], State]:
+        """Returns the results and the state behind them, and starts afresh."""
+        state = [scopes.read(own) for _, own in self.stand_ins]
+        results = self._results_of(state)
         self.forget()
         return results, state
 
-    def results_of(self, state: Sequence[np.ndarray]) -> dict[str, Value]:
-        """Returns the results that a state stands for. The store must be empty."""
-        with self._replicas.on(0):
-            for variable, value in zip(self.variables, state, strict=True):
-                self._replicas.component(variable, 0).assign(value)
-        with on_host():
-            results = self._local_reader()
-        self.forget()
-        return {name: value.numpy().tolist() for name, value in results.items()}
+    def joined(self, first: State, second: State) -> tuple[dict[str, "Value | None"], State]:
+        """Returns the results and the state after the steps of both states.
+
+        A result is None if its metric's states cannot be joined, as when it keeps them in Python.
+        """
+        joins = [self.joins.get(id(original), "AddV2") for original in self._originals]
+        state = [
+            np.asarray(_JOINS[join](*values) if join else values[1])
+            for join, *values in zip(joins, first, second, self._initial, strict=True)
+        ]
+        lost = {id(v) for v, join in zip(self._originals, joins, strict=True) if join is None}
+        unknown = tuple(
+            metric.name
+            for metric in with_inner_metrics(self._metrics)
+            if not (own := variables_of([metric])) or lost & set(map(id, own))
+        )
+        results = self._results_of(state).items()
+        return {name: None if name.endswith(unknown) else value for name, value in results}, state
+
+    def fits(self, state: State) -> bool:
+        """Whether a state can be of these metrics, and not of those of an earlier `compile`."""
+        shapes = [original.shape for original in self._originals]
+        return len(state) == len(shapes) and all(
+            shape.is_compatible_with(np.shape(value))
+            for shape, value in zip(shapes, state, strict=True)
+        )
+
+    def _results_of(self, state: State) -> dict[str, Value]:
+        results: dict[str, Value] = {}
+        with self._replicas.on(0), graphs.as_one_device():
+            for original, value in zip(self._originals, state, strict=True):
+                scopes.copies(original)[0].assign(value, read_value=False)
+            for metric in self._metrics:
+                result = metric.result()
+                named = result if isinstance(result, Mapping) else {metric.name: result}
+                results.update((name, np.asarray(value).tolist()) for name, value in named.items())
+        self._reset_originals()
+        return results
 
     def forget(self) -> None:
-        if self.variables:
+        if self.stand_ins:
             with on_host():
                 self._resetter()
 
+    def _reset_originals(self) -> None:
+        with self._replicas.on(0), graphs.as_one_device():
+            for metric in self._metrics:
+                metric.reset_state()
+
     @functools.cached_property
     def _resetter(self) -> Trace:
-        def reset(slot: int) -> None:
-            with self.in_use():
-                for metric in self._metrics:
-                    metric.reset_state()
+        def reset() -> None:
+            for (_, own), value in zip(self.stand_ins, self._initial, strict=True):
+                scopes.copies(own)[0].assign(value, read_value=False)
 
         resets = Replicated.of(self._replicas, reset, [])
         return Trace(lambda: resets.on_all([()] * len(self._replicas.ids))[0], ())
-
-    @functools.cached_property
-    def _local_reader(self) -> Trace:
-        results = Replicated.of(self._replicas, self._results, [])
-
-        def read() -> dict[str, tf.Tensor]:
-            with self._replicas.on(0):
-                return dict(results.on(0))
-
-        return Trace(read, ())
-
-    @functools.cached_property
-    def _reader(self) -> Trace:
-        results = Replicated.of(self._replicas, self._results, [])
-
-        def read() -> dict[str, tf.Tensor]:
-            states = []
-            for slot in range(len(self._replicas.ids)):
-                with self._replicas.on(slot):
-                    states.append([self._term(variable, slot) for variable in self.variables])
-            totals = self._sums.total(states)[0]
-            with self._replicas.on(0):
-                for variable, total in zip(self.variables, totals, strict=True):
-                    self._replicas.component(variable, 0).assign(total)
-                return dict(results.on(0))
-
-        return Trace(read, ())
-
-    def _term(self, variable: tf.Variable, slot: int) -> tf.Tensor:
-        """Returns what a replica's copy adds to the variable's value over all replicas."""
-        value = tf.identity(self._replicas.component(variable, slot))
-        if variable.aggregation == tf.VariableAggregation.SUM:
-            return value
-        if variable.aggregation == tf.VariableAggregation.MEAN:
-            return value / self._replicas.count
-        return tf.zeros_like(value) if self._replicas.ids[slot] else value
-
-    def _results(self, slot: int) -> dict[str, tf.Tensor]:
-        results: dict[str, tf.Tensor] = {}
-        with self.in_use():
-            for metric in self._metrics:
-                result = metric.result()
-                results.update(result if isinstance(result, Mapping) else {metric.name: result})
-            return {name: tf.identity(value) for name, value in results.items()}

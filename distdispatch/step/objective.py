@@ -16,13 +16,13 @@ class Objective:
     """A Trainer entry made of a loss function, the variables it trains, and an optimizer.
 
     Args:
-        loss_fn: Takes a shard of the batch. Returns one loss per example, or a dict with that
-            under "loss" and other metrics beside it. No regulariser is added to it. After
-            `dd.whole_batch` the loss may be a scalar. A parameter named `training` gets True in
-            `train` and False in `evaluate`.
+        loss_fn: Takes a batch, as on one device. Returns one loss per example or their mean, or a
+            dict with that under "loss" and other metrics beside it. No regulariser is added to
+            it. A parameter named `training` gets True in `train` and False in `evaluate`.
         trains: A model, or a list of models and variables.
         optimizer: A Keras optimizer.
         uses: Further models, variables and seed generators to checkpoint.
+        predict_fn: Takes a batch, and returns what `Trainer.predict` gives for it.
 
     Raises:
         TypeError: `loss_fn` cannot be called.
@@ -44,10 +44,11 @@ class Objective:
         trains: "Holder | Sequence[Holder]",
         optimizer: "keras.Optimizer",
         uses: "Holder | Sequence[Holder]" = (),
+        predict_fn: Callable[..., object] | None = None,
     ) -> None:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the batch; got {loss_fn!r}.")
-        self.loss_fn = loss_fn
+        self.loss_fn, self.predict_fn = loss_fn, predict_fn
         self.trains = _as_tuple(trains)
         self.optimizer = optimizer
         self.uses = _as_tuple(uses)

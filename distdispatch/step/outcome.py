@@ -1,12 +1,12 @@
-"""The few numbers that a step hands to the host, as one vector so that they take one read."""
+"""The few numbers that a pick hands to the host, as one vector so that they take one read."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.step.metrics import MetricStore, Value
+from distdispatch.step.metrics import MetricStore, State, Value
 
 _ROWS, _NORM, _LOSS = range(3)
 
@@ -18,30 +18,25 @@ class Summary:
     Attributes:
         metrics: The mean over the examples of each scalar, and the Keras metrics' results.
         gradient_norm: The mean over the steps that had a finite one, if any had.
-        metric_state: The Keras metrics' variables, summed over the replicas.
-        results_of: Returns the Keras metrics' results for such a state.
+        metric_state: The Keras metrics' variables.
+        store: Knows those metrics.
     """
 
     rows: float
     metrics: dict[str, Value]
     gradient_norm: float | None
-    metric_state: list[np.ndarray]
-    results_of: Callable[[list[np.ndarray]], dict[str, Value]]
+    metric_state: State
+    store: MetricStore
 
 
-def pack(rows: tf.Tensor, scalars: tf.Tensor, norm: tf.Tensor | None = None) -> tf.Tensor:
-    """`scalars` is a vector that starts with the loss."""
-    return tf.concat([tf.stack([rows, np.nan if norm is None else norm]), scalars], 0)
+def pack(rows: tf.Tensor, scalars: tf.Tensor, squares: Sequence[tf.Tensor]) -> tf.Tensor:
+    """`scalars` is a vector that starts with the loss. `squares` add up to the squared norm."""
+    norm = tf.cast(tf.sqrt(tf.add_n(list(squares))), tf.float32) if squares else np.nan
+    return tf.concat([tf.stack([tf.cast(rows, tf.float32), norm]), scalars], 0)
 
 
 def width(scalars: Sequence[str]) -> int:
     return _LOSS + len(scalars)
-
-
-def with_norm(outcome: np.ndarray, norm: float) -> np.ndarray:
-    outcome = outcome.copy()
-    outcome[_NORM] = norm
-    return outcome
 
 
 def loss_of(outcome: np.ndarray | tf.Tensor) -> tf.Tensor:
@@ -49,13 +44,14 @@ def loss_of(outcome: np.ndarray | tf.Tensor) -> tf.Tensor:
 
 
 def summarise(
-    scalars: Sequence[str], outcomes: Sequence[np.ndarray], store: MetricStore
+    scalars: Sequence[str], outcomes: Sequence[np.ndarray], metrics: MetricStore
 ) -> Summary:
+    """Takes the metrics' results, which starts them afresh."""
     table = np.array([outcome[: width(scalars)] for outcome in outcomes], np.float64)
     rows, norms = table[:, _ROWS], table[:, _NORM]
     means = rows @ table[:, _LOSS:] / max(rows.sum(), 1)
     norms = norms[np.isfinite(norms)]
-    others, state = store.take()
-    named = {**dict(zip(scalars, means.tolist(), strict=True)), **others}
+    results, state = metrics.take()
+    named = {**dict(zip(scalars, means.tolist(), strict=True)), **results}
     norm = float(norms.mean()) if len(norms) else None
-    return Summary(float(rows.sum()), named, norm, state, store.results_of)
+    return Summary(float(rows.sum()), named, norm, state, metrics)

@@ -1,69 +1,132 @@
-"""Which compiled losses are known to look at one row at a time."""
+"""What a program may say about its rows: that code needs no other row, or that it needs all."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import keras
+import tensorflow as tf
 
+from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import losses as losses_compat
+from distdispatch.compat import rewriting
+from distdispatch.step.cut.partition import PER_ROW, WHOLE_BATCH
 
-_Loss = TypeVar("_Loss")
-_MARK = "distdispatch_per_row"
-# Any other, such as Dice, Tversky, Circle or one that a later Keras adds, gets the whole batch.
-# So does CTC, which fails on an empty shard.
-_PER_ROW_IN_KERAS = """
-    binary_crossentropy binary_focal_crossentropy categorical_crossentropy
-    categorical_focal_crossentropy categorical_generalized_cross_entropy categorical_hinge
-    cosine_similarity hinge huber kl_divergence log_cosh mean_absolute_error
-    mean_absolute_percentage_error mean_squared_error mean_squared_logarithmic_error poisson
-    sparse_categorical_crossentropy sparse_categorical_focal_crossentropy squared_hinge
-""".split()  # noqa: SIM905
+_Thing = TypeVar("_Thing")
+_Result = TypeVar("_Result")
+# Keras's own layers that work row by row, through loops, text or reshapes that hide it.
+_LAYERS = keras.layers
+_PER_ROW_IN_KERAS = (
+    *(_LAYERS.Conv1D, _LAYERS.Conv2D, _LAYERS.Conv3D),
+    *(_LAYERS.DepthwiseConv1D, _LAYERS.DepthwiseConv2D),
+    *(_LAYERS.SeparableConv1D, _LAYERS.SeparableConv2D),
+    *(_LAYERS.GRU, _LAYERS.LSTM, _LAYERS.SimpleRNN),
+    *(_LAYERS.ConvLSTM1D, _LAYERS.ConvLSTM2D, _LAYERS.ConvLSTM3D),
+    *(_LAYERS.CategoryEncoding, _LAYERS.Discretization, _LAYERS.Hashing),
+    *(_LAYERS.IntegerLookup, _LAYERS.StringLookup, _LAYERS.TextVectorization),
+)
 
 
-def per_row(loss: _Loss) -> _Loss:
-    """Declares that a loss's value for each row depends on that row alone, and returns the loss.
+def per_row(thing: _Thing) -> _Thing:
+    """Declares that code needs no other row than its own, and returns it.
 
-    Each device then computes it on its own shard, and the predictions are not gathered. Give it a
-    function or a `keras.Loss` for `compile`, or a model that overrides `compute_loss` with a mean
-    over rows.
+    Each device then runs it on its own shard. The declaration is trusted; `distdispatch check`
+    tests it. A `BatchNormalization` takes its statistics from the shard alone.
+
+    Args:
+        thing: A layer or a model, a loss, a metric whose states add up, or an Objective's
+            `loss_fn`. The loss of a model's own `train_step` must be a mean over the rows.
 
     Raises:
-        TypeError: `loss` cannot be called.
+        TypeError: `thing` cannot be called.
 
     Example:
-        >>> @dd.per_row
-        ... def cubed(y_true, y_pred):
-        ...     return keras.ops.mean(abs(y_true - y_pred) ** 3, axis=-1)
-        >>> keras.Sequential().compile("sgd", cubed)
+        >>> norm = dd.per_row(keras.layers.BatchNormalization())
     """
-    if not callable(loss):
-        raise TypeError(f"per_row takes a loss function, a keras.Loss or a model; got {loss!r}.")
-    if inspect.ismethod(loss):  # A bound method takes no attributes.
-        loss = functools.update_wrapper(functools.partial(loss), loss)
-    setattr(loss, _MARK, True)
-    return loss
+    if not callable(thing):
+        raise TypeError(f"per_row takes a layer, a loss, a metric or a function; got {thing!r}.")
+    if inspect.ismethod(thing):  # A bound method takes no attributes.
+        thing = functools.update_wrapper(functools.partial(thing), thing)
+    setattr(thing, PER_ROW, True)
+    return thing
 
 
-def is_declared(model: keras.Model) -> bool:
-    return hasattr(model, _MARK) or hasattr(model.compute_loss, _MARK)
+def whole_batch(nest: _Thing) -> _Thing:
+    """Gives every device all rows of each tensor, in the batch's order and with gradients.
+
+    The Trainer does so by itself for a loss that needs them. Call it to choose the place: what
+    comes before runs on shards, and what follows on the whole batch, even layers with weights.
+
+    Args:
+        nest: Tensors, in any structure.
+
+    Example:
+        >>> dd.whole_batch({"scores": tf.constant([1.0, 2.0])})["scores"].numpy()
+        array([1., 2.], dtype=float32)
+    """
+    if tf.executing_eagerly():
+        return nest
+    with rewriting.marking(WHOLE_BATCH):
+        return tf.nest.map_structure(lambda x: tf.identity(x) if _is_dense(x) else x, nest)
 
 
-def has_per_row_losses(model: keras.Model) -> bool:
-    """Whether every loss given to `compile` is per row."""
-    return all(map(_is_per_row, losses_compat.given_losses(model)))
+def is_declared(thing: object) -> bool:
+    return hasattr(thing, PER_ROW)
 
 
-def _is_per_row(loss: object) -> bool:
-    if isinstance(loss, str) and loss.lower() in ("crossentropy", "ce"):
+def on_shards(function: Callable[..., _Result], is_on: bool = True) -> Callable[..., _Result]:
+    """Returns `function` with its ops marked as per row, or with that mark lifted."""
+
+    @tf.autograph.experimental.do_not_convert
+    @functools.wraps(function)
+    def marked(*args: object, **kwargs: object) -> _Result:
+        with rewriting.marking(PER_ROW, is_on):
+            return function(*args, **kwargs)
+
+    return marked
+
+
+@contextlib.contextmanager
+def marking(things: Iterable[object]) -> Iterator[None]:
+    """Marks the ops of those layers, losses and metrics that are per row, for one trace."""
+    with contextlib.ExitStack() as stack:
+        for thing in things:
+            methods = {name: on_shards(getattr(thing, name)) for name in _methods_per_row(thing)}
+            stack.enter_context(keras_compat.with_methods(thing, methods))
+        yield
+
+
+def _methods_per_row(thing: object) -> list[str]:
+    if isinstance(thing, keras.Layer):
+        return ["call", "quantized_call"] if _is_per_row_layer(thing) else []
+    is_loss = isinstance(thing, keras.Loss)
+    if is_declared(thing):
+        return ["call" if is_loss else "update_state"]
+    # What Keras does with the function's values, such as masking them, is left to be checked.
+    return (
+        ["fn" if is_loss else "_fn"] if is_declared(losses_compat.wrapped_function(thing)) else []
+    )
+
+
+def _is_per_row_layer(layer: keras.Layer) -> bool:
+    if isinstance(layer, keras.Model):  # On these, the declaration is about the loss.
+        return is_declared(layer) and type(layer).compute_loss is keras.Model.compute_loss
+    if is_declared(layer):
         return True
-    loss = keras.losses.get(loss)
-    if isinstance(loss, keras.Loss) and loss.reduction in (None, "none"):
-        return False  # Keras sums it for the gradient, and averages it for the report.
-    if hasattr(loss, _MARK):
-        return True
-    if isinstance(loss, keras.Loss):
-        wrapped = losses_compat.wrapped_function(loss)
-        return wrapped is not None and wrapped[1].get("axis") != 0 and _is_per_row(wrapped[0])
-    is_built_in = getattr(loss, "__module__", "").startswith("keras.")
-    return is_built_in and getattr(loss, "__name__", "") in _PER_ROW_IN_KERAS
+    is_quantized = layer.quantization_mode and type(layer).__module__.startswith("keras.")
+    if not (is_quantized or type(layer) in _PER_ROW_IN_KERAS):
+        return False
+    if isinstance(layer, _LAYERS.TextVectorization):
+        settings = layer.get_config()
+        if settings["output_mode"] == "int" and not settings["output_sequence_length"]:
+            return False  # It pads to the batch's longest text.
+    activation = getattr(layer, "activation", keras.activations.linear)
+    is_plain = getattr(activation, "__module__", "").startswith("keras.")
+    unusual = ("stateful", "sparse", "ragged", "_sparse", "_ragged")
+    return is_plain and not any(getattr(layer, setting, False) for setting in unusual)
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, tf.Tensor)

@@ -4,37 +4,14 @@ With a row of J for each pick's gradient, every method here is a function from t
 G = JJᵀ to weights w. The step then applies wᵀJ.
 """
 
-from collections.abc import Callable
-
 import numpy as np
-from numpy.typing import ArrayLike
 
-from distdispatch.checks import one_of
+from distdispatch.options import Combine
 from distdispatch.policies import draws
-
-COMBINES = ("sum", "mean", "pcgrad", "upgrad")
-Combine = str | Callable[[np.ndarray], ArrayLike]
 
 _ORDER_STREAM = 2**127  # Far from the streams of the picks and of shuffled rounds.
 _REGULARISER = 1e-12
 _ROUNDING = 1e-14
-
-
-def checked_combine(value: object) -> Combine:
-    """Returns `value` if it names a method or is a function.
-
-    Raises:
-        ValueError: It is an unknown name.
-        TypeError: It is neither a name nor a function.
-    """
-    if isinstance(value, str):
-        return one_of("combine", value, COMBINES)
-    if callable(value):
-        return value
-    raise TypeError(
-        f"combine must be one of {', '.join(map(repr, COMBINES))}, or a function from the picks' "
-        f"Gram matrix to one weight per pick; got {value!r}."
-    )
 
 
 def pick_weights(combine: Combine, gram: np.ndarray, *, seed: int, step: int) -> np.ndarray:
@@ -48,7 +25,7 @@ def pick_weights(combine: Combine, gram: np.ndarray, *, seed: int, step: int) ->
     """
     gram = np.array(gram, np.float64)
     count = len(gram)
-    if checked_combine(combine) == "mean":
+    if combine == "mean":
         return np.full(count, 1 / count)
     if combine == "sum" or not np.isfinite(gram).all():
         return np.ones(count)

@@ -3,6 +3,8 @@
 import abc
 import contextlib
 import dataclasses
+import enum
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
@@ -10,38 +12,40 @@ from typing import TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
-from distdispatch.compat import graphs, layer_places, versions
 from distdispatch.compat import keras as keras_compat
+from distdispatch.compat import layer_places, versions
 from distdispatch.compat import losses as losses_compat
+from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.compat import tensorflow as tf_compat
-from distdispatch.devices import batches, scopes
+from distdispatch.devices import scopes
 from distdispatch.devices.batches import Batch
-from distdispatch.engines.meetings import Meetings, can_join
 from distdispatch.step import per_row
 from distdispatch.step.objective import Holder, Objective
 
 Variable: TypeAlias = keras.Variable  # Or a tf.Variable, which an Objective may train as well.
 _Thing = TypeVar("_Thing")
-WHOLE_LOSS = "the loss"
+
+
+class Mode(enum.Enum):
+    """What a step is for. The value is the method that a model may override for it."""
+
+    TRAIN = "train_step"
+    TEST = "test_step"
+    PREDICT = "predict_step"
 
 
 @dataclasses.dataclass(frozen=True)
-class Measurement:
-    """An entry's forward pass on one shard.
+class Output:
+    """An entry's forward pass, as on one device.
 
     Attributes:
         objective: The scalar to differentiate, or None if the entry has updated itself.
-        scalars: "loss" and the other values to report, each a mean over the shard.
-        rows: Tensors in which each row should depend on its own example alone.
-        means: Scalars that should be means over the rows, by what a message calls them.
-        mixes_batches: Whether a loss on the whole batch also reads something of the shard.
+        scalars: "loss" and the other values to report.
     """
 
-    objective: tf.Tensor | None
-    scalars: dict[str, tf.Tensor]
-    rows: Sequence[tf.Tensor] = ()
-    means: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
-    mixes_batches: bool = False
+    objective: tf.Tensor | None = None
+    scalars: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
+    predictions: Batch = ()
 
 
 class Task(abc.ABC):
@@ -61,27 +65,27 @@ class Task(abc.ABC):
     def optimizer(self) -> keras.Optimizer: ...
 
     @abc.abstractmethod
-    def measure(
-        self, batch: Batch, training: bool, meetings: Meetings, joins: bool | None
-    ) -> Measurement:
-        """Traces the forward pass, and updates `metrics`.
+    def forward(self, batch: Batch, mode: Mode) -> Output:
+        """Traces the forward pass, and updates `metrics`."""
 
-        `joins` says whether a compiled loss gets the whole batch. None leaves that to the entry.
-        """
-
-    @contextlib.contextmanager
-    def being_traced(self, strategy: tf.distribute.Strategy, training: bool) -> Iterator[None]:
-        """A scope around `measure`, entered once for all replicas."""
-        yield
-
-    def runs_own_step(self, training: bool = True) -> bool:
-        """Whether `measure` calls an overridden `train_step` or `test_step`."""
+    def runs_own_step(self, mode: Mode = Mode.TRAIN) -> bool:
+        """Whether `forward` calls a method that the model overrides, such as `train_step`."""
         return False
+
+    @property
+    def updates_unseen(self) -> bool:
+        """Whether it has an own `train_step` that is not declared to run on shards."""
+        return self.runs_own_step() and not per_row.is_declared(self.holders[0])
 
     @property
     def metrics(self) -> list[keras.Metric]:
         """The metrics that keep state from step to step."""
         return []
+
+    @property
+    def trackers(self) -> list[keras.Metric]:
+        """All the metrics of its models, those of the losses included."""
+        return [m for holder in self.holders for m in getattr(holder, "metrics", ())]
 
     @property
     def optimizers(self) -> list[keras.Optimizer]:
@@ -104,6 +108,14 @@ class Task(abc.ABC):
     def is_built(self) -> bool:
         return all(layer.built for layer in self.layers)
 
+    def declared(self) -> list[str]:
+        """The names of its parts that are declared `per_row`."""
+        parts = (part for part in self._declarable() if per_row.is_declared(part))
+        return [str(getattr(part, "name", getattr(part, "__name__", part))) for part in parts]
+
+    def _declarable(self) -> list[object]:
+        return [*self.layers]
+
     def compiled_with(self) -> list[object]:
         """The objects that `compile`, or a change to an Objective, replaces."""
         return [self.optimizer]
@@ -120,35 +132,41 @@ class ObjectiveTask(Task):
                     "take models, layers, variables and seed generators."
                 )
         self._objective = objective
-        self._loss_fn = tf_compat.with_autograph(objective.loss_fn)
-        self._takes_training = _takes_training(objective.loss_fn)
 
     @property
     def optimizer(self) -> keras.Optimizer:
         return self._objective.optimizer
 
-    def measure(
-        self, batch: Batch, training: bool, meetings: Meetings, joins: bool | None
-    ) -> Measurement:
-        result = self._loss_fn(batch, **({"training": training} if self._takes_training else {}))
+    def forward(self, batch: Batch, mode: Mode) -> Output:
+        if mode is Mode.PREDICT:
+            if self._objective.predict_fn is None:
+                raise ValueError(
+                    f"Entry {self.name!r} is an Objective, which only has a loss. Give it a "
+                    "predict_fn, such as its model."
+                )
+            return Output(predictions=self._call(self._objective.predict_fn, batch, mode))
+        result = self._call(self._objective.loss_fn, batch, mode)
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if values.get("loss") is None:
             raise ValueError(
                 f"The loss_fn of entry {self.name!r} returned no loss. Return one loss per "
                 'example, or a dict with that under "loss".'
             )
-        loss, rows = tf.convert_to_tensor(values.pop("loss")), batches.count_rows(batch)
-        fits = loss.shape[:1].is_compatible_with([rows if isinstance(rows, int) else None])
-        if not meetings.has_joined and (loss.shape.rank == 0 or not fits):
-            raise ValueError(
-                f"The loss_fn of entry {self.name!r} returned shape {loss.shape}. Return one loss "
-                "per example: the Trainer takes the mean over all devices. A loss that needs "
-                "other examples gets them from dd.whole_batch, and may then be a scalar."
-            )
+        loss = tf.convert_to_tensor(values.pop("loss"))
         wide = tf.float64 if loss.dtype == tf.float64 else tf.float32
         mean = tf.reduce_mean(tf.cast(loss, wide))
         others = {key: tf.reduce_mean(tf.cast(value, wide)) for key, value in values.items()}
-        return Measurement(mean, {"loss": mean, **others}, [loss])
+        return Output(mean, {"loss": mean, **others})
+
+    def _declarable(self) -> list[object]:
+        return [*self.layers, self._objective.loss_fn]
+
+    def _call(self, function: Callable[..., Batch], batch: Batch, mode: Mode) -> Batch:
+        settings = {"training": mode is Mode.TRAIN} if _takes_training(function) else {}
+        call = tf_compat.with_autograph(function)
+        call = per_row.on_shards(call) if per_row.is_declared(function) else call
+        with per_row.marking(self.layers):
+            return call(batch, **settings)
 
 
 class ModelTask(Task):
@@ -172,84 +190,76 @@ class ModelTask(Task):
     def compiled_with(self) -> list[object]:
         return [*self.optimizers, *keras_compat.compiled_parts(self.model)]
 
-    def runs_own_step(self, training: bool = True) -> bool:
-        return self._overrides("train_step" if training else "test_step")
+    def runs_own_step(self, mode: Mode = Mode.TRAIN) -> bool:
+        model, method = self.model, mode.value
+        is_overridden = getattr(type(model), method) is not getattr(keras.Model, method)
+        return is_overridden or method in vars(model)
+
+    def forward(self, batch: Batch, mode: Mode) -> Output:
+        model = self.model
+        with self._declarations():
+            if self.runs_own_step(mode):
+                return self._own_step(batch, mode)
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+            prediction = keras_compat.forward(model, x, mode is Mode.TRAIN)
+            if mode is Mode.PREDICT:
+                return Output(predictions=prediction)
+            arguments = (x, y, prediction, weights)
+            loss, parts = losses_compat.loss_with_parts(model, arguments, mode is Mode.TRAIN)
+            model.compute_metrics(*arguments)
+        scalars = {name: _reduced(tf.reduce_mean, v) for name, v in {"loss": loss, **parts}.items()}
+        return Output(_reduced(tf.reduce_sum, loss), scalars)
+
+    def _declarable(self) -> list[object]:
+        wrappers = [*losses_compat.compiled_losses(self.model), *with_inner_metrics(self.metrics)]
+        return [*self.layers, *wrappers, *map(losses_compat.wrapped_function, wrappers)]
 
     @contextlib.contextmanager
-    def being_traced(self, strategy: tf.distribute.Strategy, training: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for part in keras_compat.compiled_parts(self.model):
-                build = built_in_scope(strategy, part.build)  # type: ignore[attr-defined]
-                stack.enter_context(keras_compat.with_methods(part, {"build": build}))
-            if not self.runs_own_step(training):
-                stack.enter_context(losses_compat.undivided_losses(self.model))
+    def _declarations(self) -> Iterator[None]:
+        """Marks what is per row, also among the losses and metrics that Keras is yet to build."""
+
+        def mark(find: Callable[[], Iterable[object]], stack: contextlib.ExitStack) -> None:
+            stack.enter_context(per_row.marking(find()))
+
+        losses, metrics = keras_compat.compiled_loss_and_metrics(self.model)
+        mark_losses = functools.partial(mark, lambda: losses_compat.compiled_losses(self.model))
+        mark_metrics = functools.partial(mark, lambda: with_inner_metrics(self.metrics))
+        with (
+            per_row.marking(self.layers),
+            losses_compat.once_built(losses, mark_losses),
+            losses_compat.once_built(metrics, mark_metrics),
+        ):
             yield
 
-    def measure(
-        self, batch: Batch, training: bool, meetings: Meetings, joins: bool | None
-    ) -> Measurement:
-        if self.runs_own_step(training):
-            return self._own_step("train_step" if training else "test_step", batch)
-        model = self.model
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        prediction = keras_compat.forward(model, x, training)
-        arguments = (x, y, prediction, weights)
-        outputs = [leaf for leaf in tf.nest.flatten(prediction) if isinstance(leaf, tf.Tensor)]
-        added = losses_compat.added_losses(self.layers)
-        means = {f"the add_loss of layer {layer.name!r}": tf.reduce_sum(v) for layer, v in added}
-        is_per_row = self._has_per_row_loss(outputs)
-        mixes = False
-        # A loss that is written for several devices divides by their number, as the step does.
-        if meetings.replicas.count > 1 and (not is_per_row if joins is None else joins):
-            extra = model.losses if added else []
-            whole = keras.tree.map_structure(lambda leaf: _joined(leaf, meetings), arguments)
-            with (
-                meetings.alone(),
-                graphs.counting_one_replica(),
-                losses_compat.keeping_losses(model, extra),
-            ):
-                loss, parts = losses_compat.loss_with_parts(model, whole, training)
-            mixes = meetings.differs_by_replica([loss], but=[value for _, value in added])
-        else:
-            with graphs.counting_one_replica(is_per_row):
-                loss, parts = losses_compat.loss_with_parts(model, arguments, training)
-            if not is_per_row:
-                means[WHOLE_LOSS] = tf.reduce_sum(loss)
-        model.compute_metrics(*arguments)
-        scalars = {name: _reduced(tf.reduce_mean, v) for name, v in {"loss": loss, **parts}.items()}
-        return Measurement(_reduced(tf.reduce_sum, loss), scalars, outputs, means, mixes)
-
-    def _has_per_row_loss(self, outputs: Sequence[tf.Tensor]) -> bool:
-        if per_row.is_declared(self.model):
-            return True
-        # Losses work along the last axis, which in a vector is the batch's.
-        has_vectors = any(output.shape.rank == 1 for output in outputs)
-        is_own = self._overrides("compute_loss")
-        return not (has_vectors or is_own) and per_row.has_per_row_losses(self.model)
-
-    def _own_step(self, method: str, batch: Batch) -> Measurement:
+    def _own_step(self, batch: Batch, mode: Mode) -> Output:
+        is_declared = per_row.is_declared(self.model)
+        method = tf_compat.with_autograph(getattr(self.model, mode.value))
+        method = per_row.on_shards(method) if is_declared else method
+        if mode is Mode.PREDICT:
+            return Output(predictions=method(batch))
         stateful = {id(metric) for metric in self.metrics}
         for tracker in self.model.metrics:
             if id(tracker) not in stateful:
                 tracker.reset_state()  # So that the step reports this batch's loss.
-        logs = tf_compat.with_autograph(getattr(self.model, method))(batch)
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers:
+                members = list(optimizers_compat.family(optimizer))
+                stack.enter_context(optimizers_compat.on_one_device(members))
+                if is_declared:
+                    apply = per_row.on_shards(_averaging_gradients(optimizer.apply), is_on=False)
+                    stack.enter_context(keras_compat.with_methods(optimizer, {"apply": apply}))
+            logs = method(batch)
         logs = dict(logs) if isinstance(logs, Mapping) else {}
         scalars = {k: tf.cast(v, tf.float32) for k, v in logs.items() if tf.is_tensor(v)}
         scalars = {key: value for key, value in scalars.items() if value.shape.rank == 0}
         losses = [value for key, value in scalars.items() if "loss" in key]
         if not losses:
             raise ValueError(
-                f"The {method} of entry {self.name!r} reports no loss. Return a dict with the "
+                f"The {mode.value} of entry {self.name!r} reports no loss. Return a dict with the "
                 'batch\'s mean loss under "loss".'
             )
         total = scalars["total_loss"] if "total_loss" in scalars else tf.add_n(losses)
-        return Measurement(None, {"loss": total, **scalars})
-
-    def _overrides(self, method: str) -> bool:
-        model = self.model
-        return method in vars(model) or getattr(type(model), method) is not getattr(
-            keras.Model, method
-        )
+        return Output(None, {"loss": total, **scalars})
 
 
 def as_task(name: str, target: object) -> Task:
@@ -289,28 +299,23 @@ def identities(things: Iterable[object]) -> tuple[Hashable, ...]:
     return tuple(map(id, things))
 
 
-def built_in_scope(
-    strategy: tf.distribute.Strategy, build: Callable[..., object]
-) -> Callable[..., object]:
-    """Returns `build` made to create its variables outside the trace that calls it.
-
-    A `tf.function` in which variables are made is traced a second time.
-    """
-
-    def build_outside(*arguments: object) -> object:
-        with graphs.at_top_level(strategy):
-            return build(*arguments)
-
-    return build_outside
+def with_inner_metrics(metrics: Iterable[keras.Metric]) -> list[keras.Metric]:
+    """Returns these metrics and all that they hold, at any depth."""
+    return unique(
+        one
+        for metric in metrics
+        for one in (metric, *with_inner_metrics(keras_compat.inner_metrics(metric)))
+    )
 
 
-def _joined(leaf: Batch, meetings: Meetings) -> Batch:
-    if not can_join(leaf):
-        return leaf
-    whole = meetings.join(leaf)
-    if (mask := keras_compat.mask_of(leaf)) is not None:
-        keras_compat.set_mask(whole, meetings.join(mask))
-    return whole
+def _averaging_gradients(apply: Callable[..., None]) -> Callable[..., None]:
+    """Returns `apply` for an own step on a shard: the shards' gradients are averaged first."""
+
+    def averaging(grads: Sequence[tf.Tensor | None], *args: object, **kwargs: object) -> None:
+        dense = [None if one is None else tf.convert_to_tensor(one) for one in grads]
+        apply(per_row.whole_batch(dense), *args, **kwargs)
+
+    return averaging
 
 
 def _reduced(reduce: Callable[[tf.Tensor], tf.Tensor], loss: tf.Tensor) -> tf.Tensor:
@@ -320,6 +325,8 @@ def _reduced(reduce: Callable[[tf.Tensor], tf.Tensor], loss: tf.Tensor) -> tf.Te
 
 def _takes_training(function: Callable[..., object]) -> bool:
     """Whether `training` is a parameter that is still free: a partial that fixes it means that."""
+    if isinstance(function, keras.Layer):
+        return False  # It does not train unless it is told to.
     if "training" in getattr(function, "keywords", {}):
         return False
     try:

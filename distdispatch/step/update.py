@@ -1,250 +1,258 @@
-"""The last stage of a step: the optimizers move the variables, on each device as on one.
+"""The only place where optimizers move variables: on each device, as on one."""
 
-An update is traced in parts, one for each set of variables that the same entries train. So a trunk
-has one trace, however many entries share it and whichever of them a step picks.
-"""
-
-import dataclasses
+import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from distdispatch.compat import applying
+from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import optimizers as optimizers_compat
-from distdispatch.devices.replicas import Replicas
+from distdispatch.devices import scopes
 from distdispatch.engines.replicated import Replicated
-from distdispatch.engines.tracing import specs_of
+from distdispatch.engines.tracing import TraceCache, specs_of
 from distdispatch.step import optimizers
-from distdispatch.step.gradients import Gradients, Layout
-from distdispatch.step.tasks import Task, Variable, identities, unique
+from distdispatch.step.context import Context
+from distdispatch.step.memory import UpdateGate
+from distdispatch.step.parts import (
+    Bucket,
+    Gradient,
+    Pack,
+    Part,
+    SparseRows,
+    Table,
+    specs_with_any_rows,
+)
+from distdispatch.step.tasks import Variable, identities, unique
 
 # On a CPU, XLA hands an update's parts to other threads, which costs more than a small one takes.
 _FEWEST_COMPILED = 65_536
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Part:
-    """Variables that one optimizer moves, and that a step either all trains or all leaves still."""
-
-    mover: keras.Optimizer
-    variables: list[Variable]
-
-    @functools.cached_property
-    def key(self) -> tuple[Hashable, ...]:
-        return identities([self.mover, *self.variables])
+# A scalar for each row of a `Table`, or none where the update has no use for it.
+Squares = list[tf.Tensor]
+Gates = list[tf.Operation]
+_Row = TypeVar("_Row")
 
 
-class Updates:
-    """Traces the updates of a run's entries, and keeps the parts that they share."""
+class Updater:
+    """Traces each part's update once, for all devices and all entries that train it.
 
-    def __init__(self, replicas: Replicas, jit_compile: bool) -> None:
-        self._replicas = replicas
-        self._jit_compile = jit_compile
-        self._trained_by: dict[int, frozenset[str]] = {}
-        self._order: dict[int, int] = {}
-        self._idle: dict[str, set[int]] = {}
-        self._moves: dict[tuple[Hashable, ...], tuple[Part, Replicated]] = {}
+    Args:
+        scale: What the reduced gradients are multiplied by.
+    """
 
-    def expect(self, tasks: Sequence[Task]) -> None:
-        """Notes which entries may train each variable."""
-        names: dict[int, set[str]] = {}
-        for task in tasks:
-            for variable in task.trainable:
-                names.setdefault(id(variable), set()).add(task.name)
-        self._trained_by = {key: frozenset(some) for key, some in names.items()}
-        self._order = {key: place for place, key in enumerate(names)}
-        for name, idle in self._idle.items():
-            self._set_aside(name, idle)
-        # A trace holds on to its optimizer's state, which is as large as the weights.
-        in_use = {id(m) for t in tasks for o in t.optimizers for m in optimizers_compat.family(o)}
-        self._moves = {key: move for key, move in self._moves.items() if key[0] in in_use}
+    def __init__(self, context: Context, traces: TraceCache, scale: float) -> None:
+        self._replicas, self._jit_compile = context.replicas, context.options.jit_compile
+        self._traces, self._scale = traces, scale
+        self.gate = UpdateGate(context.replicas)
+        self._of_parts: dict[Hashable, Replicated] = {}
 
-    def found(self, task: Task, variables: Iterable[Variable]) -> None:
-        """Notes that an entry's loss reaches only these of its variables."""
-        self._idle[task.name] = set(map(id, task.trainable)) - set(map(id, variables))
-        self._set_aside(task.name, self._idle[task.name])
-
-    def forget(self, task: Task) -> None:
-        """Drops what `found` noted of an entry that has changed. `expect` must follow."""
-        self._idle.pop(task.name, None)
-
-    def parts(self, optimizer: keras.Optimizer, variables: Iterable[Variable]) -> list[Part]:
-        groups: dict[Hashable, Part] = {}
-        # Entries may list the same variables in other orders.
-        for variable in sorted(variables, key=lambda variable: self._order[id(variable)]):
-            mover = optimizers.mover_of(optimizer, variable)
-            key = id(mover), self._trained_by.get(id(variable))
-            groups.setdefault(key, Part(mover, [])).variables.append(variable)
-        return list(groups.values())
-
-    def is_compiled(self, variables: Iterable[Variable], in_switch: bool = False) -> bool:
-        """Whether XLA compiles an update. In a switch even a small one is, to be one op to skip."""
-        is_small = sum(math.prod(variable.shape) for variable in variables) < _FEWEST_COMPILED
-        return self._jit_compile and (in_switch or self._replicas.on_gpus or not is_small)
-
-    def of_entry(
-        self, task: Task, layout: Layout, terms: Sequence[Gradients], in_switch: bool
-    ) -> Replicated:
-        """Traces a function that adds up `terms`, applies them and returns the gradient's norm."""
-
-        def update(slot: int, *terms: Gradients) -> tf.Tensor:
-            return self._update(slot, task.optimizer, layout, _added(terms))
-
-        is_compiled = self.is_compiled([*layout.dense, *layout.sparse], in_switch)
-        return Replicated.of(self._replicas, update, specs_of(terms), jit_compile=is_compiled)
-
-    def move(self, slot: int, part: Part, gradients: Sequence[tf.Tensor]) -> None:
-        """Adds the update of one part, from clipped gradients, to the graph being traced."""
-        flat = [(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for g in gradients]
-        specs = specs_of([_with_any_rows(one) for one in flat])
-        key = (*part.key, *(one[1].dtype if isinstance(one, tuple) else None for one in flat))
-        if key not in self._moves:
-            function = functools.partial(self._move, part)
-            self._moves[key] = part, Replicated.of(self._replicas, function, [specs])
-        self._moves[key][1].on(slot, flat)
-
-    def finish(self, slot: int, optimizer: keras.Optimizer) -> None:
-        """Counts a step of an optimizer whose parts have moved."""
-        if optimizers_compat.is_router(optimizer) or optimizers_compat.works_by_variable(optimizer):
-            with optimizers.on_replica(optimizer, [], self._replicas, slot):
-                optimizers_compat.finish_step(optimizer)
-
-    def adjust_scale(self, slot: int, scaler: keras.Optimizer, norm: tf.Tensor) -> None:
-        with optimizers.on_replica(scaler, [], self._replicas, slot):
-            optimizers_compat.adjust_loss_scale(scaler, norm)
-
-    def _set_aside(self, name: str, idle: set[int]) -> None:
-        for key in idle & self._trained_by.keys():
-            self._trained_by[key] -= {name}
-
-    def _update(
-        self, slot: int, optimizer: keras.Optimizer, layout: Layout, summed: Gradients
-    ) -> tf.Tensor:
-        mover_of = functools.partial(optimizers.mover_of, optimizer)
-        owners = [mover_of(layout.dense[group[0]]) for group in layout.packing.groups]
-        owners += map(mover_of, layout.sparse)
-        tensors = [*summed.packs]
-        for variable, (values, indices) in zip(layout.sparse, summed.rows, strict=True):
-            rows = tf.IndexedSlices(values, indices, tf.constant([*variable.shape], indices.dtype))
-            keeps = optimizers.takes_repeated_rows(mover_of(variable))
-            tensors.append(rows if keeps else tf.convert_to_tensor(rows))
-        squares = {
-            id(mover): sum_of_squares(t for t, o in zip(tensors, owners, strict=True) if o is mover)
-            for mover in unique(owners)
-        }
-        norm = tf.sqrt(tf.add_n(list(squares.values())))
-
-        def apply() -> None:
-            factors = {id(m): clip_factor(m, squares[id(m)]) for m in unique(owners)}
-            clipped = [scaled(t, factors[id(o)]) for t, o in zip(tensors, owners, strict=True)]
-            packs = len(summed.packs)
-            unpacked = [*layout.packing.unpack(clipped[:packs]), *clipped[packs:]]
-            variables = [*layout.dense, *layout.sparse]
-            self._apply(
-                slot, optimizer, variables, dict(zip(identities(variables), unpacked, strict=True))
-            )
-
-        if scaler := optimizers.scaler_of(optimizer):
-            tf.cond(tf.math.is_finite(norm), apply, lambda: None)
-            self.adjust_scale(slot, scaler, norm)
-        else:
-            apply()
-        return tf.cast(norm, tf.float32)
-
-    def _apply(
-        self,
-        slot: int,
-        optimizer: keras.Optimizer,
-        variables: Sequence[Variable],
-        gradients: Mapping[Hashable, tf.Tensor],
+    def apply(
+        self, buckets: Sequence[Bucket], given: Sequence[keras.Optimizer], is_lone: bool
     ) -> None:
-        parts = as_applied(self.parts(optimizer, variables))
-        for part in parts:
-            self.move(slot, part, [gradients[id(variable)] for variable in part.variables])
-        for member in unique(
-            [*(part.mover for part in parts), optimizers.without_scaler(optimizer)]
-        ):
-            self.finish(slot, member)
+        """Updates the variables by their reduced gradients. `given` are the picks' optimizers."""
+        gates = self.gate.open([bucket.squares for bucket in buckets])
+        has_scaler = any(map(optimizers.scaler_of, given))
+        total = self._total(buckets if has_scaler else [])
+        updaters = unique(bucket.part.optimizer for bucket in buckets)
+        own = {
+            id(o): [bucket for bucket in buckets if bucket.part.optimizer is o] for o in updaters
+        }
+        to_clip = {id(o): self._total(own[id(o)] if _clip_limit(o) else []) for o in updaters}
+        for group in _groups(buckets, is_lone):
+            parts, tables = _joined(group)
+            squares = [to_clip[id(part.optimizer)] for part in parts]
+            key = "update", *(part.key for part in parts), has_scaler
+            move = functools.partial(self._move, parts, gates)
+            self._traces.call(key, move, tables, squares, total, specs=specs_with_any_rows)
+        idle = [_idle(optimizer, own[id(optimizer)]) for optimizer in updaters]
+        finish = functools.partial(self._finish, updaters, given, gates)
+        self._traces.call(("count", identities([*updaters, *given])), finish, idle, total)
 
-    def _move(self, part: Part, slot: int, flat: Sequence[tf.Tensor]) -> None:
-        gradients = [
-            tf.IndexedSlices(*one, tf.constant([*variable.shape], one[1].dtype))
-            if isinstance(one, tuple)
-            else one
-            for variable, one in zip(part.variables, flat, strict=True)
-        ]
-        apply: Callable[..., None] = part.mover.apply
-        if optimizers_compat.works_by_variable(part.mover):
-            on_gpus = self._replicas.on_gpus
-            apply = functools.partial(optimizers_compat.apply_to_part, part.mover, on_gpus=on_gpus)
-        with (
-            optimizers.on_replica(part.mover, part.variables, self._replicas, slot) as targets,
-            optimizers_compat.without_loss_scale(part.mover),
-            optimizers_compat.with_one_rate(part.mover),
-        ):
-            apply(gradients, targets)
+    def _total(self, buckets: Sequence[Bucket]) -> Squares:
+        totals = []
+        for slot, squares in enumerate(zip(*(bucket.squares for bucket in buckets), strict=True)):
+            with self._replicas.on(slot):
+                totals.append(tf.add_n(list(squares)))
+        return totals
+
+    def _move(
+        self,
+        parts: Sequence[Part],
+        gates: Gates,
+        tables: list[Table],
+        squares: list[Squares],
+        total: Squares,
+    ) -> None:
+        def on_one(tables: list[Table], squares: list[Squares], total: Squares) -> None:
+            def move() -> None:
+                for part, (gradients,), some in zip(parts, tables, squares, strict=True):
+                    self._of_part(part, gradients, some).on(0, gradients, some)
+
+            # Under loss scaling, a step whose gradients have overflowed is left out.
+            tf.cond(tf.math.is_finite(total[0]), move, lambda: None) if total else move()
+
+        def of_slot(slot: int) -> tuple[list[Table], list[Squares], Squares]:
+            own = [_row(slot, table) for table in tables]
+            return own, [_row(slot, some) for some in squares], _row(slot, total)
+
+        variables, owner = [v for part in parts for v in part.variables], parts[0].owner
+        is_large = sum(math.prod(variable.shape) for variable in variables) >= _FEWEST_COMPILED
+        is_compiled = self._jit_compile and (self._replicas.on_gpus or is_large)
+        specs = specs_with_any_rows(of_slot(0))
+        function = Replicated.of(self._replicas, on_one, specs, jit_compile=is_compiled)
+        for slot in range(len(self._replicas.ids)) if owner is None else [owner]:
+            with self._replicas.on(slot), tf.control_dependencies(_row(slot, gates)):
+                function.on(slot, *of_slot(slot))
+        if owner is not None:
+            self._copy_from(owner, variables)
+
+    def _of_part(self, part: Part, gradients: list[Gradient], squares: Squares) -> Replicated:
+        if part.key not in self._of_parts:
+            specs = specs_with_any_rows([gradients, squares])
+            update = functools.partial(self._update, part)
+            self._of_parts[part.key] = Replicated.of(self._replicas, update, specs)
+        return self._of_parts[part.key]
+
+    def _update(self, part: Part, packed: list[Gradient], squares: Squares) -> None:
+        """Clips and applies one part's gradients."""
+        optimizer, factor = part.optimizer, self._factor(part.optimizer, squares)
+        unpack = functools.partial(_unpacked, optimizer, factor)
+        unpacked = itertools.chain.from_iterable(map(unpack, part.packs, packed))
+        # An optimizer that sees all gradients at once may expect them in its own order.
+        triples = sorted(
+            zip(part.indices, part.variables, unpacked, strict=True), key=lambda t: t[0]
+        )
+        indices, variables, gradients = zip(*triples, strict=True)
+        with _on_first_copies(optimizer, variables) as targets:
+            counts = optimizers.own_counts(optimizer, indices)
+            applying.apply(optimizer, [*gradients], targets, counts, on_gpus=self._replicas.on_gpus)
+
+    def _factor(self, optimizer: keras.Optimizer, squares: Squares) -> tf.Tensor | None:
+        if not squares:
+            return None if self._scale == 1 else tf.constant(self._scale, tf.float64)
+        norm, limit = (
+            self._scale * tf.sqrt(squares[0]),
+            tf.constant(_clip_limit(optimizer), tf.float64),
+        )
+        # As in Keras, an infinite norm gives NaN and not a silent 0.
+        return self._scale * limit / tf.maximum(norm, limit) + (norm - norm)
+
+    def _copy_from(self, owner: int, variables: Sequence[Variable]) -> None:
+        copies = [scopes.copies(variable)[0] for variable in variables]
+
+        def assign(values: Sequence[tf.Tensor]) -> None:
+            for copy, value in zip(copies, values, strict=True):
+                copy.assign(value, read_value=False)
+
+        with self._replicas.on(owner):
+            values = [scopes.copies(variable)[owner].value() for variable in variables]
+        function = Replicated.of(self._replicas, assign, [specs_of(values)])
+        for slot in (slot for slot in range(len(self._replicas.ids)) if slot != owner):
+            with self._replicas.on(slot):
+                function.on(slot, values)
+
+    def _finish(
+        self,
+        updaters: Sequence[keras.Optimizer],
+        given: Sequence[keras.Optimizer],
+        gates: Gates,
+        idle: list[tf.Tensor],
+        total: Squares,
+    ) -> None:
+        """Counts the step, and lets loss scaling adjust its scale."""
+
+        def on_one(idle: list[tf.Tensor], total: Squares) -> None:
+            steps = tf.cast(tf.math.is_finite(total[0]) if total else 1, tf.int64)
+            for optimizer, mask in zip(updaters, idle, strict=True):
+                optimizers.missed_steps(optimizer).value.assign_add(steps * mask, read_value=False)
+            for optimizer in unique([*updaters, *map(optimizers.without_scaler, given)]):
+                is_router = optimizers_compat.is_router(optimizer)
+                if is_router or optimizers_compat.works_by_variable(optimizer):
+                    applying.count_step(optimizer, steps)
+            for scaler in filter(None, map(optimizers.scaler_of, given)):
+                with _on_first_copies(scaler, []):
+                    optimizers_compat.adjust_loss_scale(scaler, total[0])
+
+        function = Replicated.of(self._replicas, on_one, specs_of([idle, total[:1]]))
+        for slot in range(len(self._replicas.ids)):
+            with self._replicas.on(slot), tf.control_dependencies(_row(slot, gates)):
+                function.on(slot, idle, _row(slot, total))
 
 
-def as_applied(parts: Sequence[Part]) -> list[Part]:
-    """Joins the parts of each optimizer that must see all its gradients at once."""
-    applied = []
-    for mover in unique(part.mover for part in parts):
-        mine = [part for part in parts if part.mover is mover]
-        if optimizers_compat.works_by_variable(mover):
-            applied += mine
-        else:
-            wanted = {id(variable): variable for part in mine for variable in part.variables}
-            order = {id(v): i for i, v in enumerate(optimizers_compat.optimized_variables(mover))}
-            applied.append(Part(mover, sorted(wanted.values(), key=lambda v: order.get(id(v), 0))))
-    return applied
+def _groups(buckets: Sequence[Bucket], is_lone: bool) -> list[list[Bucket]]:
+    """Says which buckets are updated in one call. Several picks must trace no combination."""
+    groups: dict[Hashable, list[Bucket]] = {}
+    for bucket in buckets:
+        part = bucket.part
+        is_apart = optimizers_compat.works_by_variable(part.optimizer)
+        key = part.owner if is_lone else part.key if is_apart else id(part.optimizer)
+        groups.setdefault(key, []).append(bucket)
+    return list(groups.values())
 
 
-def sum_of_squares(gradients: Iterable[tf.Tensor]) -> tf.Tensor:
-    """Returns it as float64, so that it can be added to that of other dtypes."""
-    halves: dict[tf.DType, list[tf.Tensor]] = {}
-    for gradient in gradients:
-        values = _rows_summed(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
-        if values.dtype != tf.float64:
-            values = tf.cast(values, tf.float32)  # The squares would overflow float16.
-        halves.setdefault(values.dtype, []).append(tf.nn.l2_loss(values))
-    return 2 * tf.add_n([tf.cast(tf.add_n(some), tf.float64) for some in halves.values()])
+def _joined(buckets: Sequence[Bucket]) -> tuple[list[Part], list[Table]]:
+    """Takes the buckets' tables. An optimizer that must see all gradients at once gets one part."""
+    found: dict[Hashable, tuple[Part, Table]] = {}
+    for bucket in buckets:
+        part, (table,) = bucket.part, bucket.take()
+        key = (
+            part.key if optimizers_compat.works_by_variable(part.optimizer) else id(part.optimizer)
+        )
+        if key in found:
+            first, earlier = found[key]
+            part = Part(part.optimizer, first.packs + part.packs)
+            table = [a + b for a, b in zip(earlier, table, strict=True)]
+        found[key] = part, table
+    return [part for part, _ in found.values()], [table for _, table in found.values()]
 
 
-def clip_factor(mover: keras.Optimizer, squares: tf.Tensor) -> tf.Tensor | None:
-    """Returns what `global_clipnorm` multiplies by, unless the optimizer clips by itself."""
-    limit = mover.global_clipnorm
-    if not limit or limit < 0 or not optimizers_compat.works_by_variable(mover):
-        return None
-    norm = tf.sqrt(squares)
-    # As in Keras, an infinite norm gives NaN and not a silent 0.
-    return limit / tf.maximum(norm, tf.constant(limit, tf.float64)) + (norm - norm)
+def _idle(optimizer: keras.Optimizer, buckets: Sequence[Bucket]) -> tf.Tensor:
+    """Returns 1 for each of an optimizer's variables that is not in this step, else 0."""
+    idle = np.ones(optimizers.missed_steps(optimizer).shape, np.int64)
+    for bucket in buckets:
+        idle[bucket.part.indices] = 0
+    return tf.constant(idle)
 
 
-def scaled(gradient: tf.Tensor, factor: tf.Tensor | None) -> tf.Tensor:
-    return gradient if factor is None else gradient * tf.cast(factor, gradient.dtype)
+def _row(slot: int, rows: list[_Row]) -> list[_Row]:
+    """Returns a list with a replica's row. Replicas that share their memory share one."""
+    return rows if len(rows) <= 1 else [rows[slot]]
 
 
-def _added(terms: Sequence[Gradients]) -> Gradients:
-    if len(terms) == 1:
-        return terms[0]
-    packs = [tf.add_n(list(column)) for column in zip(*(t.packs for t in terms), strict=True)]
-    rows = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *(t.rows for t in terms))
-    return Gradients(terms[0].scalars, packs, rows)
+def _clip_limit(optimizer: keras.Optimizer) -> float | None:
+    """Returns `global_clipnorm`, unless the optimizer sees all gradients and clips by itself."""
+    limit = optimizer.global_clipnorm
+    return limit if limit and limit > 0 and optimizers_compat.works_by_variable(optimizer) else None
 
 
-def _rows_summed(rows: tf.IndexedSlices) -> tf.Tensor:
-    """Adds up the values of equal indices. `tf.unique` would make the host wait for a GPU."""
-    indices = tf.cast(rows.indices, tf.int64)
-    order = tf.argsort(indices)
-    ordered = tf.gather(indices, order)
-    is_new = tf.concat([ordered[:1], ordered[:-1]], 0) != ordered
-    places = tf.cumsum(tf.cast(is_new, tf.int64))
-    return tf.math.unsorted_segment_sum(tf.gather(rows.values, order), places, tf.size(indices))
+def _unpacked(
+    optimizer: keras.Optimizer, factor: tf.Tensor | None, pack: Pack, gradient: Gradient
+) -> list[tf.Tensor]:
+    def scaled(values: tf.Tensor) -> tf.Tensor:
+        is_kept = factor is None or pack.takes_maximum
+        return values if is_kept else values * tf.cast(factor, values.dtype)
+
+    if not isinstance(gradient, SparseRows):
+        return pack.unpack(scaled(gradient))
+    shape = tf.constant([*pack.variables[0].shape], gradient.indices.dtype)
+    rows = tf.IndexedSlices(scaled(gradient.values), gradient.indices, shape)
+    return [rows if optimizers.takes_repeated_rows(optimizer) else tf.convert_to_tensor(rows)]
 
 
-def _with_any_rows(gradient: tf.Tensor | tuple[tf.Tensor, tf.Tensor]) -> object:
-    if isinstance(gradient, tuple):
-        return tuple(tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in gradient)
-    return gradient
+@contextlib.contextmanager
+def _on_first_copies(
+    optimizer: keras.Optimizer, variables: Sequence[Variable]
+) -> Iterator[list[Variable]]:
+    """Makes an optimizer act as on one device. Yields `variables` in the form to give it."""
+    members = list(optimizers_compat.family(optimizer))
+    state = [*variables, *(variable for member in members for variable in member.variables)]
+    copies = [(v, scopes.copies(v)[0]) for v in unique(state) if isinstance(v, keras.Variable)]
+    with keras_compat.stored_in(copies), optimizers_compat.on_one_device(members):
+        yield [scopes.copies(v)[0] if isinstance(v, tf.Variable) else v for v in variables]

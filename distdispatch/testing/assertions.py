@@ -22,7 +22,8 @@ def assert_same_on_any_devices(
 ) -> None:
     """Asserts that a job trains on several devices as it does on one.
 
-    Random draws in the entries are fixed meanwhile, so dropout alone is no difference.
+    It compares weights, optimizer state and metrics, under the job's own options, such as
+    `picks_per_step`, `jit_compile` and `micro_batch`, and with its random draws.
 
     Args:
         build: Returns a `Job` that trains. It is called twice, each time in a strategy's scope and

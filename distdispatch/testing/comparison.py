@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
@@ -11,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.checks import whole_number
-from distdispatch.compat import draws
 from distdispatch.data.sources import open_streams
 from distdispatch.data.stream import Source
 from distdispatch.devices import batches, scopes
@@ -22,16 +22,24 @@ from distdispatch.job import Job
 from distdispatch.policies import cycle
 from distdispatch.policies.picker import Picker
 from distdispatch.policies.planning import plan
+from distdispatch.step.entry import UNCUT
 from distdispatch.step.tasks import as_task
-from distdispatch.testing.differences import Watched, differences, tolerance, watched
+from distdispatch.testing.differences import (
+    Watched,
+    differences,
+    metric_differences,
+    tolerance,
+    watched,
+)
 from distdispatch.text import listing
+from distdispatch.training.reporting.report import Metrics
 from distdispatch.training.trainer import Trainer
 
 _logger = logging.getLogger("distdispatch")
 _SEED = 0
 _UNKNOWN_CAUSE = (
-    "it depends on something other than each row by itself, such as the other rows of a shard, "
-    "their number or the replica's id. Take those from dd.whole_batch(...)."
+    "it is built differently for several devices, or it takes values from outside its graph that "
+    "change from call to call."
 )
 
 
@@ -41,17 +49,23 @@ class Verdict:
 
     Attributes:
         difference: The largest one, as a fraction of what a step changed.
-        variables: The names of those that differ by more than the tolerance.
-        hints: What the Trainer warned of, and the draws that stayed random.
+        variables: The names of the variables and metrics that differ by more than the tolerance.
+        hints: What the Trainer has said about the entry's speed.
+        declared: The names of its parts that are declared `per_row`.
     """
 
     difference: float = 0.0
     variables: list[str] = dataclasses.field(default_factory=list)
     hints: list[str] = dataclasses.field(default_factory=list)
+    declared: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def causes(self) -> list[str]:
-        return (self.hints or [_UNKNOWN_CAUSE]) if self.variables else []
+        if not self.variables:
+            return []
+        if not self.declared:
+            return [_UNKNOWN_CAUSE]
+        return [f"{listing(self.declared)} is declared per_row, and needs other rows. Remove that."]
 
     def explained(self, name: str) -> str:
         causes = "".join(f"\n  Likely cause: {cause}" for cause in self.causes)
@@ -75,16 +89,21 @@ def compare(
     with tf.device(strategy.extended.worker_devices[0]), _in_full_precision():
         jobs = [_built(build, one) for one in strategies]
         names = _pickable(jobs[0])
-        sources = _sources(jobs[0], names, Replicas(strategy), steps)
-        with draws.fixed(strategies) as unfixed:
+        picks = jobs[0].picks_per_step
+        rounds = math.ceil(steps * len(names) / picks)
+        batches_each = math.ceil(rounds * picks / len(names))
+        sources = _sources(jobs[0], names, Replicas(strategy), batches_each)
+        # The yardstick is the plain step, so that the ways to save memory are checked too.
+        jobs[0] = dataclasses.replace(jobs[0], micro_batch=None, shard_optimizer=False)
+        verdicts = {name: Verdict() for name in names}
+        with _hints_into(verdicts):
             alone, spread = map(_Side, jobs, strategies, sources)
-            verdicts = {name: Verdict() for name in names}
-            for name in plan(dict.fromkeys(names, 1), steps * len(names), policy=cycle()):
-                verdict = verdicts[name]
-                _compare_step(alone, spread, name, rtol, verdict)
-                if unfixed:
-                    verdict.hints.append(f"it draws with {listing(unfixed)}, which stays random.")
-                    unfixed.clear()
+            order = plan(dict.fromkeys(names, 1), rounds, policy=cycle(), picks_per_step=picks)
+            for first in range(0, len(order), picks):
+                picked = {name: verdicts[name] for name in order[first : first + picks]}
+                _compare_step(alone, spread, picked, rtol)
+    for name, verdict in verdicts.items():
+        verdict.declared = spread.tasks[name].declared()
     return verdicts
 
 
@@ -97,36 +116,41 @@ class _Side:
         entries = {name: job.registry[name] for name in sources}
         self.tasks = {name: as_task(name, target) for name, target in entries.items()}
         self._trainer = Trainer(
-            entries, sources, strategy=strategy, policy=cycle(), init_from=job.init_from
+            entries,
+            sources,
+            strategy=strategy,
+            policy=cycle(),
+            init_from=job.init_from,
+            **job.step_options(),
         )
 
-    def train_step(self) -> None:
-        self._trainer.train(self._trainer.step + 1, progress=False)
+    def train_step(self) -> Metrics:
+        return self._trainer.train(self._trainer.step + 1, progress=False).metrics
 
 
-def _compare_step(alone: _Side, spread: _Side, name: str, rtol: float, verdict: Verdict) -> None:
-    mine, twins = watched(alone.tasks[name]), watched(spread.tasks[name])
-    if [one.variable.shape for one in mine] != [twin.variable.shape for twin in twins]:
-        raise ValueError(
-            f"Entry {name!r} has other variables on several devices than on one. Build the same "
-            "models whatever the number of devices."
-        )
-    before = _values(mine)
-    for twin, value in zip(twins, before, strict=True):
-        for copy in scopes.copies(twin.variable):
-            with tf.device(copy.device):
-                copy.assign(value, read_value=False)
-    alone.train_step()
-    with _warnings_into(verdict.hints):
-        spread.train_step()
-    found = differences(mine, before, _values(mine), twins)
-    limit = tolerance(alone.tasks[name], rtol)
-    verdict.difference = max([verdict.difference, *found.values()])
-    verdict.variables += [n for n in found if found[n] > limit and n not in verdict.variables]
+def _compare_step(alone: _Side, spread: _Side, picked: Mapping[str, Verdict], rtol: float) -> None:
+    sides = {name: (watched(alone.tasks[name]), watched(spread.tasks[name])) for name in picked}
+    before = {name: _values(mine) for name, (mine, _) in sides.items()}
+    for name, (mine, twins) in sides.items():
+        if [one.variable.shape for one in mine] != [twin.variable.shape for twin in twins]:
+            raise ValueError(
+                f"Entry {name!r} has other variables on several devices than on one. Build the "
+                "same models whatever the number of devices."
+            )
+        for twin, value in zip(twins, before[name], strict=True):
+            scopes.write(twin.variable, value)
+    expected, metrics = alone.train_step(), spread.train_step()
+    for name, verdict in picked.items():
+        mine, twins = sides[name]
+        found = differences(mine, before[name], _values(mine), twins)
+        found |= metric_differences(expected[name], metrics[name])
+        limit = tolerance(alone.tasks[name], rtol)
+        verdict.difference = max([verdict.difference, *found.values()])
+        verdict.variables += [n for n in found if found[n] > limit and n not in verdict.variables]
 
 
 def _values(some: Sequence[Watched]) -> list[np.ndarray]:
-    return [np.asarray(scopes.copies(one.variable)[0].numpy()) for one in some]
+    return [scopes.read(one.variable) for one in some]
 
 
 def _built(build: Callable[[], Job], strategy: tf.distribute.Strategy) -> Job:
@@ -173,14 +197,9 @@ def _sources(
 
 
 def _joined(shards: LocalBatches, name: str) -> Batch:
-    def join(*parts: Batch) -> Batch:
-        if isinstance(parts[0], tf.SparseTensor):
-            return tf.sparse.concat(0, list(parts))
-        return None if parts[0] is None else tf.concat(parts, 0)
-
     try:
         with batches.on_host():
-            return tf.nest.map_structure(join, *shards)
+            return batches.joined(shards)
     except tf.errors.InvalidArgumentError:
         raise ValueError(
             f"The shards of entry {name!r} are not padded alike, so there is no batch for one "
@@ -189,14 +208,15 @@ def _joined(shards: LocalBatches, name: str) -> Batch:
 
 
 @contextlib.contextmanager
-def _warnings_into(hints: list[str]) -> Iterator[None]:
-    """Takes the Trainer's warnings about several devices out of the log, whatever its level."""
+def _hints_into(verdicts: Mapping[str, Verdict]) -> Iterator[None]:
+    """Takes the Trainer's lines about uncut entries out of the log, whatever its level."""
 
     def keep(record: logging.LogRecord) -> bool:
-        _, is_caveat, cause = record.getMessage().partition(" devices than on one: ")
-        if is_caveat:
-            hints.append(cause)
-        return not is_caveat
+        name, *news = record.args if isinstance(record.args, tuple) and record.args else [None]
+        if news[:1] != [UNCUT]:
+            return True
+        verdicts[str(name)].hints.append(f"it {UNCUT}: {news[1]}")
+        return False
 
     level = _logger.level
     _logger.setLevel(min(_logger.getEffectiveLevel(), logging.WARNING))

@@ -1,7 +1,7 @@
 """Tells a real difference between two devices' steps from rounding."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -88,6 +88,17 @@ def differences(
                 size = float(not np.array_equal(copy.numpy(), wanted))
             found[one.name] = max(found.get(one.name, 0.0), size)
     return found
+
+
+def metric_differences(
+    expected: Mapping[str, object], found: Mapping[str, object]
+) -> dict[str, float]:
+    """Returns each metric's difference, as a fraction of its size, or of 1 if it is smaller."""
+    pairs = {name: (np.asarray(found[name]), np.asarray(expected[name])) for name in expected}
+    return {
+        f"the metric {name}": min(_gap(*pair) / np.fmax(np.abs(pair[1]).max(), 1), 1.0)
+        for name, pair in pairs.items()
+    }
 
 
 def _gap(found: np.ndarray, wanted: np.ndarray, slack: float = 0.0) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from distdispatch.engines import ENGINES
+from distdispatch.options import ENGINES
 
 _OPT_IN = "Set distdispatch_devices = 2 in the pytest configuration, or pass --dd-devices=2."
 

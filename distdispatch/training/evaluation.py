@@ -1,4 +1,4 @@
-"""One pass over held-out data, which leaves the training state as it was."""
+"""Passes over held-out data, which leave the training state as it was."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,44 +10,60 @@ from distdispatch.data.stream import Cancelled, IsCancelled, ShardedStream, Stre
 from distdispatch.devices import scopes
 from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange, fingerprint
-from distdispatch.step.launcher import Launcher
+from distdispatch.step.entry import Entry, Variant
+from distdispatch.step.step import Step
 from distdispatch.step.tasks import Variable
 from distdispatch.training.reporting.report import Metrics
 
 
 def evaluate(
-    launchers: Mapping[str, Launcher],
+    step: Step,
+    entries: Mapping[str, Entry],
     streams: Mapping[str, Stream],
     exchange: Exchange,
     cancelled: IsCancelled | None,
 ) -> Metrics:
     """Reads each stream once, and runs all the entries that share it on each batch."""
+    outcomes: dict[str, list[np.ndarray]] = {name: [] for name in streams}
+    seen: set[Variant] = set()
+    results: Metrics = {}
+    for stream, names in readers_of(streams).items():
+        with contextlib.ExitStack() as stack, on_host():
+            for name in names:
+                stack.callback(entries[name].forget_metrics)
+            stack.enter_context(blaming_peers(exchange))
+            for batch in batches_of(stream, exchange, cancelled):
+                for name in names:
+                    work = entries[name].work(batch)
+                    if work.variant not in seen:
+                        seen.add(work.variant)
+                        stack.enter_context(unchanged(work.variant.program.layout.written))
+                    outcomes[name].append(step.prepare([work])().tensors[0].numpy())
+            results |= {name: entries[name].summarise(outcomes[name]).metrics for name in names}
+    return {name: results[name] for name in streams}
+
+
+def readers_of(streams: Mapping[str, Stream]) -> dict[Stream, list[str]]:
+    """Returns the entries that read each stream."""
     readers: dict[Stream, list[str]] = {}
     for name, stream in streams.items():
         readers.setdefault(stream, []).append(name)
-    results = {}
-    for stream, names in readers.items():
-        outcomes: dict[str, list[np.ndarray]] = {name: [] for name in names}
-        try:
-            for batch in _batches(stream, exchange, cancelled):
-                for name in names:
-                    step = launchers[name].step
-                    with step.blamed(), on_host():
-                        outcomes[name].append(step.run(*launchers[name].ready(batch))[0].numpy())
-        except BaseException as error:
-            exchange.blame_peers(error)
-            for name in names:
-                launchers[name].step.forget_metrics()
-            raise
-        for name in names:
-            results[name] = launchers[name].step.summarise(outcomes[name]).metrics
-    return {name: results[name] for name in streams}
+    return readers
+
+
+@contextlib.contextmanager
+def blaming_peers(exchange: Exchange) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        exchange.blame_peers(error)
+        raise
 
 
 @contextlib.contextmanager
 def unchanged(variables: Sequence[Variable]) -> Iterator[None]:
-    """Puts back seeds and statistics, which a loss function changes even when it is evaluated."""
-    copies = [c for v in variables if not scopes.storage(v).trainable for c in scopes.copies(v)]
+    """Puts back seeds and statistics, which a pass may write even when it does not train."""
+    copies = [copy for variable in variables for copy in scopes.copies(variable)]
     before = []
     for copy in copies:
         with tf.device(copy.device):
@@ -60,7 +76,10 @@ def unchanged(variables: Sequence[Variable]) -> Iterator[None]:
                 copy.assign(value, read_value=False)
 
 
-def _batches(stream: Stream, exchange: Exchange, cancelled: IsCancelled | None) -> Iterator[Batch]:
+def batches_of(
+    stream: Stream, exchange: Exchange, cancelled: IsCancelled | None = None
+) -> Iterator[Batch]:
+    """Yields a stream's batches, in step with the other workers."""
     if exchange.replicas.in_cluster:
         cancelled = None  # One worker alone must not leave.
     while True:

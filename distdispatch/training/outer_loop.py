@@ -73,6 +73,7 @@ class OuterLoop:
     def _train_between_callbacks(self, until_step: int, callbacks: Sequence[Hook]) -> None:
         stateful = [hook for hook in callbacks if isinstance(hook, StatefulHook)]
         until_step = self._hooks.last_step(until_step, stateful)
+        self._stepper.averages.take_out()
         self._refresh()
         has_finished = False
         with contextlib.ExitStack() as stack:
@@ -85,6 +86,7 @@ class OuterLoop:
                 self._exchange.blame_peers(error)
                 self._rescue(error)
                 raise
+            self._stepper.averages.put_in()
             has_finished = not (self._stopping.signal or self._schedule.broken_pipe)
 
     def _train_and_save(self, until_step: int, has_callbacks: bool) -> None:

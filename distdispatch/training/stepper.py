@@ -1,30 +1,30 @@
 """Runs a Trainer's steps."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 
 from distdispatch.compat import graphs
 from distdispatch.data.stream import IsCancelled, Stream
-from distdispatch.devices import batches, scopes
+from distdispatch.devices import scopes
+from distdispatch.devices.batches import Batch, LocalBatches
 from distdispatch.devices.cluster.messages import Exchange
-from distdispatch.engines.py_function import PyFunctionEngine
-from distdispatch.engines.sums import Sums
+from distdispatch.engines.collectives import Collectives
 from distdispatch.options import Options
 from distdispatch.policies.picker import Picker
-from distdispatch.step import several, shards
-from distdispatch.step.launcher import Launcher
-from distdispatch.step.optimizers import build_optimizers
-from distdispatch.step.setting import Setting
+from distdispatch.step import backward, optimizers, sharding
+from distdispatch.step.averages import Averages
+from distdispatch.step.context import Context
+from distdispatch.step.entry import Entry
+from distdispatch.step.parts import Parts
 from distdispatch.step.step import Step
-from distdispatch.step.tasks import Task, unique
-from distdispatch.step.update import Updates
-from distdispatch.training import evaluation
+from distdispatch.step.tasks import Mode, Task
+from distdispatch.training import affinity, evaluation, predicting
 from distdispatch.training.changes import Changes
 from distdispatch.training.loops.graph import GraphLoop
 from distdispatch.training.loops.host import HostLoop
-from distdispatch.training.loops.span import Entry, Loop, Span
+from distdispatch.training.loops.span import Loop, Source, Span
 from distdispatch.training.reporting.report import Metrics
 from distdispatch.training.run_state import RunState
 
@@ -37,6 +37,7 @@ class Stepper:
     Attributes:
         is_sound: False once a step has failed midway, after which nothing may be saved.
         seeds: For the draws that name no generator.
+        averages: Swaps the optimizers' moving averages into the models.
         on_step: Called on the steps' thread with the number of steps done.
         on_trace: Called with an entry's name before it is traced, and with None afterwards.
     """
@@ -57,24 +58,17 @@ class Stepper:
         self.on_trace: Callable[[str | None], None] = lambda name: None
         with graphs.at_top_level(self._replicas.strategy), self._replicas.on(0):
             self.seeds = keras.random.SeedGenerator(picker.seed % (2**31 - 1))
-        self._setting = Setting(
-            Sums(self._replicas),
-            Updates(self._replicas, options.jit_compile),
-            self.seeds,
-            options.jit_compile,
-            options.is_saved,
-            packs=options.picks_per_step == 1,
-            on_trace=lambda name: self.on_trace(name),
+        self.averages = Averages(tasks)
+        collectives = Collectives(self._replicas)
+        self._context = Context(
+            options, collectives, Parts(), self.seeds, lambda name: self.on_trace(name)
         )
-        self._several: several.SeveralPicks | None = None
-        if options.picks_per_step > 1:
-            self._several = several.SeveralPicks(self._setting, options.combine, picker.seed)
-        self._trainers: dict[str, Launcher] = {}
-        self._testers: dict[str, Launcher] = {}
+        self._entries: dict[Mode, dict[str, Entry]] = {mode: {} for mode in Mode}
+        self._owners: sharding.Owners = {}
         self._stopping = self._lacks_optimizers = False
         self._spans: list[Span] = []
-        self._make_steps(tasks)
-        self._prepare_training(is_first=True)
+        self._make_entries(tasks)
+        self._prepare_training()
         self._changes = Changes(tasks)
 
     def refresh(self) -> bool:
@@ -82,7 +76,7 @@ class Stepper:
         self._drop_changed()
         has_changed = self._lacks_optimizers
         if has_changed:
-            self._prepare_training(is_first=False)
+            self._prepare_training()
         return has_changed
 
     def set_stopping(self, stopping: bool) -> None:
@@ -94,8 +88,8 @@ class Stepper:
         state, goes_on = self._state, bool(self._picker.active)
         if not self.is_sound:
             self._spans.clear()
-            for launcher in self._trainers.values():
-                launcher.step.forget_metrics()
+            for entry in self._entries[Mode.TRAIN].values():
+                entry.forget_metrics()
         while goes_on and state.step < stop:
             end = min(stop, self._picker.horizon(state.step) or stop)
             span = Span(self._picker.names, state.step, end, self.on_step)
@@ -112,7 +106,7 @@ class Stepper:
         """Puts the metrics of the steps since the last call into the run's state."""
         spans, self._spans = self._spans, []
         if self.is_sound:
-            self._state.close_loop(spans, lambda name: self._trainers[name].step.summarise)
+            self._state.close_loop(spans, lambda name: self._entries[Mode.TRAIN][name].summarise)
 
     def evaluate(
         self, streams: Mapping[str, Stream], cancelled: IsCancelled | None = None
@@ -123,60 +117,71 @@ class Stepper:
             Cancelled: `cancelled()` turned true, outside a cluster.
         """
         self._drop_changed()
-        tasks = [task for task in self._tasks if task.name in streams]
-        variables = unique([*(v for task in tasks for v in task.variables), self.seeds.state])
-        with evaluation.unchanged(variables):
-            return evaluation.evaluate(self._testers, streams, self._exchange, cancelled)
+        entries, step = self._entries[Mode.TEST], self._forward_step
+        with self.averages.in_use():
+            return evaluation.evaluate(step, entries, streams, self._exchange, cancelled)
+
+    def predict(self, names: Sequence[str], stream: Stream) -> Iterator[dict[str, Batch]]:
+        """Yields these entries' outputs for each batch."""
+        self._drop_changed()
+        entries = {name: self._entries[Mode.PREDICT][name] for name in names}
+        step, exchange = self._forward_step, self._exchange
+        return predicting.predict_batches(step, entries, stream, exchange, self.averages)
+
+    def affinity(
+        self, streams: Mapping[str, Stream] | None, batches: int
+    ) -> dict[str, dict[str, float]]:
+        """Returns the cosines between the entries' gradients. None means the training sources."""
+        self.refresh()
+        entries, streams = self._entries[Mode.TRAIN], streams or self._streams
+        cosines = affinity.affinity(Step(self._context), entries, streams, batches, self._exchange)
+        if isinstance(self._loop, GraphLoop):
+            self._loop.rewind()  # The host's loop would take over, and may round otherwise.
+        return cosines
 
     def _drop_changed(self) -> None:
         if changed := self._changes.since_last():
-            self.close_loop()  # The steps that are about to go hold the loop's metrics.
+            self.close_loop()  # The entries that are about to go hold the loop's metrics.
             self._lacks_optimizers = True
-            self._make_steps(changed)
+            self._make_entries(changed)
 
-    def _make_steps(self, tasks: Sequence[Task]) -> None:
+    def _make_entries(self, tasks: Sequence[Task]) -> None:
+        self._forward_step = Step(self._context)
         for task in tasks:
-            step = Step(task, self._setting, training=True)
-            self._trainers[task.name] = (
-                self._several.launcher(step) if self._several else Launcher(step)
-            )
-            self._testers[task.name] = Launcher(Step(task, self._setting, training=False))
-            self._setting.updates.forget(task)
+            self._context.parts.forget(task)
+            for mode, entries in self._entries.items():
+                entries[task.name] = Entry(task, mode, self._context)
 
-    def _prepare_training(self, is_first: bool) -> None:
-        strategy = self._replicas.strategy
-        for task in self._tasks:
-            scopes.require_in_scope(strategy, task.variables, f"Entry {task.name!r}")
+    def _prepare_training(self) -> None:
+        tasks, replicas, options = self._tasks, self._replicas, self._options
+        for task in tasks:
+            scopes.require_in_scope(replicas.strategy, task.variables, f"Entry {task.name!r}")
             # An overridden train_step may build optimizers of its own, which a checkpoint needs.
             if not (task.is_built and all(optimizer.built for optimizer in task.optimizers[1:])):
                 self._build(task)
-        build_optimizers(self._tasks, strategy, may_extend=not is_first)
-        if self._several:
-            several.check_entries(self._tasks)
-            self._several.forget_traces()
-        self._setting.updates.expect(self._tasks)
+        optimizers.build(tasks, replicas, options)
+        self._owners = sharding.place(tasks, replicas, options.shard_optimizer, self._owners)
+        self._context.parts.expect(tasks, self._owners)
         self._loop = self._choose_loop()
         self._loop.set_stopping(self._stopping)
         self._lacks_optimizers = False
 
     def _build(self, task: Task) -> None:
-        step, stream = self._trainers[task.name].step, self._streams.get(task.name)
-        with step.blamed():
-            if stream is not None and (signature := stream.peek_signature()) is not None:
-                signature = batches.with_any_rows(signature)
-                step.build_variables(shards.specs_for(signature, self._setting.sums))
+        stream = self._streams.get(task.name)
+        with self._entries[Mode.TRAIN][task.name].blamed():
+            if stream is not None and (specs := stream.peek_signature()) is not None:
+                specs = specs[0] if isinstance(specs, LocalBatches) else specs
+                backward.build_variables(task, self._context, specs)
 
     def _choose_loop(self) -> Loop:
-        names, options, sums = self._picker.names, self._options, self._setting.sums
-        entries = {
-            index: Entry(self._trainers[names[index]], self._streams[names[index]])
+        names, entries, step = self._picker.names, self._entries[Mode.TRAIN], Step(self._context)
+        sources = {
+            index: Source(entries[names[index]], self._streams[names[index]])
             for index in self._picker.active
         }
-        is_graph = options.engine == "graph"
-        carrier = None if is_graph else PyFunctionEngine(len(self._replicas.ids))
-        host = HostLoop(entries, self._picker, self._exchange, sums, carrier, self._several)
-        if is_graph and not self._several and GraphLoop.can_run(entries, sums, options.jit_compile):
-            return GraphLoop(entries, self._picker, sums, host)
+        host = HostLoop(sources, step, self._picker, self._exchange, self._context)
+        if GraphLoop.can_run(sources, self._context):
+            return GraphLoop(sources, step, self._picker, host)
         return host
 
     def _goes_on_without(self, exhausted: int | None) -> bool:

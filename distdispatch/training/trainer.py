@@ -1,24 +1,27 @@
 """Picks one entry per step and trains it across all devices."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import keras
 import tensorflow as tf
 
 from distdispatch.checks import whole_number
-from distdispatch.data.sources import Data, open_streams
+from distdispatch.data.sources import Data, Openable, open_streams
 from distdispatch.data.stream import IsCancelled, Stream
 from distdispatch.devices import scopes
+from distdispatch.devices.batches import Batch
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.replicas import Replicas
 from distdispatch.options import Combine, Options
 from distdispatch.policies import Policy
 from distdispatch.policies.picker import Picker
 from distdispatch.registry import as_registry
+from distdispatch.step import optimizers
 from distdispatch.step.objective import Objective
 from distdispatch.step.tasks import as_task
+from distdispatch.training import evaluation, predicting
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.hooks.adapters import CallbackAdapters
 from distdispatch.training.hooks.callbacks import AnyCallback
@@ -63,6 +66,9 @@ class Trainer:
         picks_per_step: How many picks, each with a batch of its own, make one update.
         combine: How their gradients are joined: "sum", "mean", "pcgrad", "upgrad", or a NumPy
             function from their Gram matrix to one weight per pick.
+        micro_batch: The most rows that a device works on at once, or `{name: rows}`. It changes
+            the memory and never the result.
+        shard_optimizer: Whether each variable's optimizer state is on one device only.
         validation: When to validate, and which result is the best.
         init_from: Runs or weights files to load by name, unless `directory` has a checkpoint.
 
@@ -96,6 +102,8 @@ class Trainer:
         keep: int = Options.keep,
         picks_per_step: int = Options.picks_per_step,
         combine: Combine = Options.combine,
+        micro_batch: int | Mapping[str, int] | None = Options.micro_batch,
+        shard_optimizer: bool = Options.shard_optimizer,
         validation: Validation | None = None,
         init_from: Sources | None = None,
     ) -> None:
@@ -103,6 +111,7 @@ class Trainer:
         if not isinstance(validation, Validation | None):
             raise TypeError("validation must be a dd.Validation(data, every=...).")
         registry = as_registry(registry)
+        options.require_entries(list(registry))
         self._picker = picker = Picker(
             registry, policy, options.seed, has_losses=True, picks_per_step=options.picks_per_step
         )
@@ -153,7 +162,9 @@ class Trainer:
 
         is_resumed = self._checkpoints is not None and self._checkpoints.restore()
         if init_from is not None and not is_resumed:
+            optimizers.require_keeping_weights(tasks)
             initialize(tasks, init_from)
+        self._stepper.averages.put_in()
 
     @property
     def step(self) -> int:
@@ -192,6 +203,7 @@ class Trainer:
             KeyboardInterrupt: After Ctrl-C, once the step has finished and is saved.
             SystemExit: After SIGTERM, likewise.
             FloatingPointError: A loss or a weight is not finite. No checkpoint is replaced.
+            MemoryError: A step does not fit on a device.
             RuntimeError: Another call of `train` is running.
             ValueError: A callback cannot work here, or a source has no length for `epochs`.
         """
@@ -214,6 +226,53 @@ class Trainer:
         """
         self._restore_new_weights()
         return self._stepper.evaluate(self._held_out(data))
+
+    def predict(self, data: Data) -> dict[str, Batch]:
+        """Returns `{name: outputs}` as NumPy arrays, in the order of the rows. It changes nothing.
+
+        Outputs whose width varies between batches become an array of objects, one for each row.
+
+        Args:
+            data: As for `evaluate`. Batches may also hold the inputs alone.
+
+        Raises:
+            ValueError: An entry is an `Objective` without a `predict_fn`.
+        """
+        self._restore_new_weights()
+        streams, outputs = self._held_out(data), dict[str, Batch]()
+        for stream, names in evaluation.readers_of(streams).items():
+            outputs |= predicting.joined(list(self._stepper.predict(names, stream)))
+        return {name: outputs[name] for name in streams}
+
+    def predict_batches(self, entry: str, source: Openable) -> Iterator[Batch]:
+        """Yields an entry's outputs batch by batch, and keeps none of them.
+
+        Args:
+            entry: Its name.
+            source: Its batches, as for `predict`. It may be endless.
+        """
+        self._restore_new_weights()
+        names, replicas = self._picker.names, self._exchange.replicas
+        stream = open_streams({entry: source}, names, replicas, repeats=False)[entry]
+        return (outputs[entry] for outputs in self._stepper.predict([entry], stream))
+
+    def affinity(
+        self, data: Data | None = None, *, batches: int = 8
+    ) -> dict[str, dict[str, float]]:
+        """Returns `{name: {other: cosine}}` of each pair's gradients, on the variables they share.
+
+        Above 0 two entries help each other, and below it they pull apart. It changes nothing.
+
+        Args:
+            data: As for `evaluate`. None means the next batches of the training sources.
+            batches: Over how many each entry's gradient is summed.
+
+        Raises:
+            ValueError: An entry has its own `train_step`.
+        """
+        batches = whole_number("batches", batches, least=1)
+        self._restore_new_weights()
+        return self._stepper.affinity(None if data is None else self._held_out(data), batches)
 
     def restore_best(self) -> Best:
         """Gives the models the weights of the best validation, and returns `Report.best`.

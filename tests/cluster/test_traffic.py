@@ -4,7 +4,7 @@ import keras
 import pytest
 
 import distdispatch as dd
-from distdispatch.engines.sums import Sums
+from distdispatch.engines.collectives import Collectives
 from tests.processes import isolated
 from tests.toys import assert_close, built, dataset, heads, strategy_of, weights_of
 
@@ -12,7 +12,7 @@ from tests.toys import assert_close, built, dataset, heads, strategy_of, weights
 def wide_layers():
     return [
         *(keras.layers.Dense(256, "tanh") for _ in range(3)),
-        keras.layers.BatchNormalization(),
+        dd.per_row(keras.layers.BatchNormalization()),
     ]
 
 
@@ -23,14 +23,14 @@ def trained(strategy):
 
 
 def trained_and_counted(strategy):
-    counts, across_devices = [], Sums.across_devices
+    sizes, all_reduce = [], Collectives._all_reduce
 
-    def counted(self, tensors, slot):
-        counts.append(len(tensors))
-        return across_devices(self, tensors, slot)
+    def counted(self, tensor, *arguments):
+        sizes.extend([tensor.shape.num_elements()] * tensor.dtype.is_floating)
+        return all_reduce(self, tensor, *arguments)
 
-    Sums.across_devices = counted
-    return trained(strategy), counts
+    Collectives._all_reduce = counted
+    return trained(strategy), sizes
 
 
 @isolated
@@ -41,6 +41,6 @@ def on_workers():
 @pytest.mark.slow
 def test_the_loss_the_gradients_and_the_moving_statistics_travel_together():
     expected = trained(strategy_of(2))
-    for weights, counts in on_workers():
-        assert set(counts) == {1}
+    for weights, sizes in on_workers():
+        assert len(sizes) == 1
         assert_close(weights, expected)

@@ -5,20 +5,19 @@ import re
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras.src.backend.common import global_state
 
 import distdispatch as dd
-from distdispatch.compat import fused_adam, losses
+from distdispatch.compat import adam
 from distdispatch.compat import keras as keras_compat
 from tests.toys import arrays, built, strategy_of
 
-CHECKS = (losses._check_hook, keras_compat._check_global_seeds, fused_adam._check_formula)
+CHECKS = (keras_compat._check_global_seeds, adam._check_formula)
 
 
 @pytest.fixture(autouse=True)
 def small_models_are_fused(monkeypatch):
-    monkeypatch.setattr(fused_adam, "_FEWEST_VALUES_ON_CPUS", 0)
+    monkeypatch.setattr(adam, "_FEWEST_VALUES_ON_CPUS", 0)
 
 
 def model_with(optimizer):
@@ -26,12 +25,6 @@ def model_with(optimizer):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), keras.layers.Dense(1)])
     model.compile(optimizer(), "mse")
     return model
-
-
-def reduce_elsewhere(patch):
-    patch.setattr(
-        keras.Loss, "__call__", lambda self, y, p, w=None: tf.reduce_mean(self.call(y, p))
-    )
 
 
 def keep_seeds_elsewhere(patch):
@@ -56,9 +49,7 @@ def change_adam(patch):
     )
 
 
-@pytest.mark.parametrize(
-    "change", [reduce_elsewhere, keep_seeds_elsewhere, count_steps_otherwise, change_adam]
-)
+@pytest.mark.parametrize("change", [keep_seeds_elsewhere, count_steps_otherwise, change_adam])
 def test_a_changed_keras_is_named_before_any_weight_moves(change, monkeypatch):
     model = built(strategy_of(2), model_with, optimizer=keras.optimizers.Adam)
     before = model.get_weights()

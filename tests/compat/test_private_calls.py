@@ -1,10 +1,13 @@
 """Fails when TensorFlow or Keras changes a private interface that the package uses."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import distdispatch as dd
 from distdispatch.compat import datasets as data_compat
 from distdispatch.compat import keras as keras_compat
 from distdispatch.compat import layers as layers_compat
@@ -87,12 +90,11 @@ def test_the_parts_of_a_model_and_an_optimizer_are_found():
     assert (names["layers/dense"], ids["layers/dense/vars/0"]) == ("trunk", id(model.weights[0]))
 
 
-def test_every_loss_passes_through_the_hook():
+def test_a_models_loss_is_computed_as_in_its_train_step():
     model, (x, y) = heads()["a"], arrays()
     predicted = keras_compat.forward(model, x, training=True)
-    with losses_compat.reductions_through(lambda loss, *_: 2 * loss):
-        loss, _ = losses_compat.loss_with_parts(model, (x, y, predicted, None), training=True)
-    assert float(loss) == pytest.approx(2 * np.mean((predicted - y) ** 2))
+    loss, _ = losses_compat.loss_with_parts(model, (x, y, predicted, None), training=True)
+    assert float(loss) == pytest.approx(np.mean((predicted - y) ** 2))
     assert keras_compat.metrics_besides_losses(model) == []
 
 
@@ -104,11 +106,17 @@ def test_unseeded_draws_come_from_the_given_generator():
     )
 
 
-def test_a_switch_by_call_stays_one_op_and_runs_one_branch():
-    count = tf.Variable(0)
-    branches = [lambda: count.assign_add(1), lambda: count.assign_add(10)]
-    function = tf.function(lambda index: tf_compat.case_by_call(index, branches))
-    graph = function.get_concrete_function(tf.TensorSpec([], tf.int32)).graph
-    (case,) = (op for op in graph.get_operations() if op.type == "Case")
-    assert not case.node_def.attr["_lower_using_switch_merge"].b
-    assert [int(function(tf.constant(index))) for index in (1, 0)] == [10, 11]
+def test_no_patch_outlasts_a_call():
+    def patchable():
+        loss_module = sys.modules["keras.src.losses.loss"]
+        count = tf.distribute.Strategy.num_replicas_in_sync
+        return count, loss_module.reduce_weighted_values, tf.__internal__.smart_cond.smart_cond
+
+    before = patchable()
+    rate = keras.optimizers.schedules.CosineDecay(0.1, 5)
+    with strategy_of(2).scope():
+        model = heads(lambda: keras.optimizers.AdamW(rate), names="a", metrics=["mae"])["a"]
+    dd.Trainer({"a": model}, [arrays()]).train(1)
+    assert patchable() == before
+    parts = [*model.layers, *model.metrics, model.optimizer, model._compile_loss]
+    assert not any({"call", "update_state", "update_step"} & {*vars(p)} for p in parts)

@@ -9,18 +9,18 @@ from tests.gpu.cases import counted
 
 
 def seen_by_each_replica(strategy, engine="py_function"):
-    """Returns each local replica's id, the mark on its copy of a variable, and its rows.
+    """Returns the mark on each local replica's copy of a variable, and its rows.
 
     The step only copies them, so the values hold on null GPUs.
     """
     seen = []
 
-    def note(replica, mark, rows):
-        seen.append((int(replica), int(mark), rows.tolist()))
+    def note(mark, rows):
+        seen.append((int(mark), rows.tolist()))
 
+    @dd.per_row
     def loss(rows):
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        tf.numpy_function(note, [replica, mark, rows], [])
+        tf.numpy_function(note, [mark, rows], [])
         return weight * rows
 
     with strategy.scope():

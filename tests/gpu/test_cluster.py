@@ -74,9 +74,9 @@ def meeting(strategy):
     return seen_by_each_replica(strategy), counts
 
 
-def test_replicas_meet_for_the_whole_batch_and_each_has_its_own_id():
+def test_replicas_meet_for_the_whole_batch_and_each_has_its_own_rows():
     for worker, (seen, counts) in enumerate(on_workers(meeting)):
-        assert seen == [(2 * worker + slot, 10 + slot, [2 * worker + slot]) for slot in (0, 1)]
+        assert seen == [(10 + slot, [2 * worker + slot]) for slot in (0, 1)]
         assert counts.sums[:2].all() and not counts.int32_sums.any()
 
 

@@ -46,9 +46,9 @@ def all_sum(x):
 
 @engines
 @on_null_gpus(4, seconds=60)
-def test_one_trace_gives_each_gpu_its_own_id_variables_and_rows(engine):
+def test_one_trace_gives_each_gpu_its_own_variables_and_rows(engine):
     seen = seen_by_each_replica(dd.mirrored_strategy(), engine)
-    assert seen == [(replica, 10 + replica, [replica]) for replica in range(4)]
+    assert seen == [(10 + replica, [replica]) for replica in range(4)]
 
 
 # No hangs
@@ -233,20 +233,6 @@ def test_a_cudnn_layer_under_xla_runs_uncompiled_with_one_warning(layer):
         trains_and_evaluates(model, (np.ones((8, 2, 3), "float32"), BATCH[1]), jit_compile=True)
     (warning,) = logs.output
     assert "'a'" in warning and "XLA" in warning
-
-
-def outcome_of_synchronised_statistics_under_xla(devices):
-    with dd.mirrored_strategy(devices).scope():
-        model = compiled(keras.layers.Dense(1), keras.layers.BatchNormalization(synchronized=True))
-    with pytest.raises(ValueError, match="BatchNormalization") as raised:
-        dd.Trainer({"a": model}, [BATCH], jit_compile=True).train(1)
-    return str(raised.value)
-
-
-@on_null_gpus(2)
-def test_synchronised_statistics_under_xla_are_caught_as_on_cpus():
-    on_cpus = outcome_of_synchronised_statistics_under_xla(["CPU:0", "CPU:1"])
-    assert outcome_of_synchronised_statistics_under_xla(2) == on_cpus
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from keras import layers, losses, ops
 
 import distdispatch as dd
-from distdispatch.engines.sums import Sums
+from distdispatch.step.cut.place import Place
 from tests.toys import assert_close, built, strategy_of
 
 RNG = np.random.default_rng(2)
@@ -163,16 +163,23 @@ def test_shards_that_are_padded_alike_are_joined():
     assert_close(split.get_weights(), alone.get_weights())
 
 
-@pytest.mark.parametrize("declare", [False, True])
-def test_a_loss_declared_per_row_is_not_gathered(declare, monkeypatch):
-    def cubed(y, p):
-        return ops.mean(ops.abs(y - p) ** 3, -1)
+def cubed(y, p):
+    return ops.mean(ops.abs(y - p) ** 3, -1)
 
-    joins, join = [], Sums.join
-    monkeypatch.setattr(Sums, "join", lambda *a: joins.append(1) or join(*a))
-    loss = dd.per_row(cubed) if declare else cubed
+
+def cubed_in_a_loop():
+    return lambda y, p: tf.map_fn(lambda row: tf.reduce_mean(tf.abs(row) ** 3), y - p)
+
+
+@pytest.mark.parametrize(
+    "loss, is_gathered",
+    [(cubed, False), (cubed_in_a_loop(), True), (dd.per_row(cubed_in_a_loop()), False)],
+)
+def test_a_loss_is_gathered_unless_it_is_shown_or_declared_per_row(loss, is_gathered, monkeypatch):
+    joins, join = [], Place.rows_as_term
+    monkeypatch.setattr(Place, "rows_as_term", lambda *a: joins.append(1) or join(*a))
     compare(net(loss), (X, Y, ROW_WEIGHTS), strategy=strategy_of(2))
-    assert bool(joins) != declare
+    assert bool(joins) == is_gathered
 
 
 DRAWN = {
@@ -185,7 +192,9 @@ DRAWN = {
 }
 
 
-@hypothesis.settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@hypothesis.settings(
+    max_examples=6, deadline=None, derandomize=True, database=None, phases=["generate"]
+)
 @hypothesis.given(
     name=st.sampled_from(sorted(DRAWN)),
     reduction=st.sampled_from(["sum_over_batch_size", "sum", "mean_with_sample_weight"]),
@@ -248,6 +257,7 @@ OBJECTIVES = {
     "all_gather": lambda model: contrastive(model, all_gather),
     "whole_batch": lambda model: contrastive(model, dd.whole_batch),
     "scalar": whole_scalar,
+    "undeclared": lambda model: contrastive(model, tf.identity),
 }
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import distdispatch as dd
-from distdispatch.engines.sums import Sums
+from distdispatch.engines.collectives import Collectives
 from tests.toys import (
     arrays,
     assert_close,
@@ -19,6 +19,7 @@ from tests.toys import (
     dataset,
     heads,
     strategy_of,
+    train_by_tape,
     weights_of,
 )
 
@@ -111,7 +112,10 @@ CASES = {
     "global_clipnorm": with_optimizer(optimizers.SGD, learning_rate=0.1, global_clipnorm=0.1),
     "clipvalue": with_optimizer(optimizers.SGD, False, learning_rate=0.1, clipvalue=0.05),
     "accumulation": with_optimizer(optimizers.Adam, False, gradient_accumulation_steps=3),
-    "ema": with_optimizer(optimizers.SGD, False, use_ema=True, ema_overwrite_frequency=4),
+    "ema": (
+        lambda: heads(lambda: optimizers.SGD(use_ema=True, ema_overwrite_frequency=4), names="a"),
+        (X, Y),
+    ),
     "loss_scaling": with_optimizer(
         lambda: optimizers.LossScaleOptimizer(optimizers.SGD(), 2.0**15, dynamic_growth_steps=4)
     ),
@@ -153,8 +157,14 @@ def on_one_device(case):
         if not model.optimizer.built:
             model.optimizer.build(list({id(v): v for m in sharing for v in m.weights}.values()))
     streams = {name: itertools.cycle(dataset(data).as_numpy_iterator()) for name in models}
-    for name in dd.plan(models, STEPS):
-        models[name].train_on_batch(*next(streams[name]))
+    batches = [(name, next(streams[name])) for name in dd.plan(models, STEPS)]
+    if case == "shared_adamw":  # Keras would correct each head's bias by the steps of both.
+        train_by_tape(models, batches)
+        return weights_of(models)
+    for name, batch in batches:
+        models[name].train_on_batch(*batch)
+    for model in models.values():
+        model.optimizer.finalize_variable_values(model.trainable_variables)
     return weights_of(models)
 
 
@@ -220,13 +230,13 @@ def test_repeated_ids_get_the_dense_update(optimizer, mode):
 
 
 def test_a_large_table_is_not_summed_across_devices(monkeypatch):
-    sizes, total = [], Sums.total
+    sizes, total = [], Collectives.all_sum
 
     def watched(self, values):
         sizes.extend(tensor.shape.num_elements() for tensor in values[0])
         return total(self, values)
 
-    monkeypatch.setattr(Sums, "total", watched)
+    monkeypatch.setattr(Collectives, "all_sum", watched)
     with strategy_of(2).scope():
         models = single(stack(layers.Embedding(100_000, 1), layers.Flatten(), shape=(4,)))
     dd.Trainer(models, dataset((TOKENS, TAGS.astype("f")))).train(1)
@@ -272,37 +282,6 @@ def test_an_objective_equals_a_hand_written_step(mode):
     assert_close([*trains[0].get_weights(), trains[1]], [*model.get_weights(), scale])
     last = {"loss": float(loss), "size": float(values["size"][0, 0])}
     assert report.metrics == {"a": pytest.approx(last, rel=1e-4)}
-
-
-def test_batch_statistics_stay_together_and_survive_empty_shards(mode):
-    def build():
-        return single(stack(layers.BatchNormalization(momentum=0.5), layers.Dense(1)))
-
-    models = built(mode["strategy"], build)
-    dd.Trainer(models, dataset(), **mode).train(3)
-    mean = 0
-    for x, _ in dataset():
-        mean = (mean + x.numpy().mean(0)) / 2
-    assert_close([models["a"].layers[0].moving_mean.numpy()], [mean])
-    assert all(np.isfinite(weight).all() for weight in weights_of(models))
-    dd.testing.assert_replicas_equal(models)
-
-
-def test_synchronised_batch_statistics_equal_one_device(mode):
-    def build():
-        return heads(middle=lambda: [layers.BatchNormalization(synchronized=True)], names="a")
-
-    models, data = built(mode["strategy"], build), dataset(batch=6)
-    trainer = dd.Trainer(models, data, **mode)
-    if mode["jit_compile"] and mode["strategy"].num_replicas_in_sync > 1:
-        with pytest.raises(ValueError, match=r"XLA cannot compile entry 'a'.*synchronized"):
-            trainer.train(4)
-        return
-    trainer.train(4)
-    expected = build()
-    for batch in data.repeat(2):
-        expected["a"].train_on_batch(*batch)
-    assert_close(weights_of(models), weights_of(expected))
 
 
 @pytest.mark.slow

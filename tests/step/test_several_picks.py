@@ -14,6 +14,7 @@ import distdispatch as dd
 from distdispatch.step.surgery import pick_weights
 from tests.processes import isolated
 from tests.toys import (
+    OneOptimizerEach,
     arrays,
     assert_close,
     assert_identical,
@@ -87,6 +88,9 @@ def by_hand(models, data, combine, picks_per_step=3, steps=STEPS):
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     variables = {id(v): v for model in models.values() for v in model.trainable_variables}
     optimizer.build(list(variables.values()))
+    # Keras's MultiOptimizer takes no subset of its variables, so its parts are called.
+    parts = getattr(optimizer, "optimizers", [optimizer])
+    appliers = [p if isinstance(p, Normalised) else OneOptimizerEach(p) for p in parts]
     batches = {name: itertools.cycle(list(source)) for name, source in data.items()}
     plan = dd.plan(dict.fromkeys(models, 1), steps, seed=SEED, picks_per_step=picks_per_step)
     losses = collections.defaultdict(list)
@@ -114,12 +118,12 @@ def by_hand(models, data, combine, picks_per_step=3, steps=STEPS):
             gram = flat @ flat.T
             weights |= dict.fromkeys(shared, pick_weights(combine, gram, seed=SEED, step=step))
         totals = [tf.constant(np.tensordot(weights[k], stacks[k], 1), "float32") for k in users]
-        # Keras's MultiOptimizer takes no subset of its variables, so its parts are called.
-        parts = getattr(optimizer, "optimizers", [optimizer])
-        for part in parts:
+        for part, applier in zip(parts, appliers, strict=True):
             own = set(map(id, part._trainable_variables))
-            pairs = zip(totals, users, strict=True)
-            part.apply_gradients([(total, variables[key]) for total, key in pairs if key in own])
+            pairs = [
+                (t, variables[key]) for t, key in zip(totals, users, strict=True) if key in own
+            ]
+            applier.apply(*map(list, zip(*pairs, strict=True)))
     return losses
 
 

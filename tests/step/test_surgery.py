@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import nnls
 
-from distdispatch.step.surgery import checked_combine, pick_weights
+from distdispatch.options import checked_combine
+from distdispatch.step.surgery import pick_weights
 
 TORCHJD = json.loads(Path(__file__).with_name("torchjd_values.json").read_text())["cases"]
 METHODS = ["pcgrad", "upgrad"]

@@ -83,6 +83,10 @@ class Validator(Hook):
         self.check_best()
         if self._weights.are_saved and not self._has_checked_data:
             self._check_data()
+        with self._stepper.averages.in_use():
+            self._validate(report)
+
+    def _validate(self, report: Report) -> None:
         evaluation = self._run_pass(self._stepper.evaluate)
         # Rounding, or a function of the user's, could make workers decide differently.
         value = self._exchange.share(self._value_of(evaluation))[0]
@@ -110,7 +114,8 @@ class Validator(Hook):
                 "There are no best weights yet: no validation has given a finite value. One runs "
                 f"every {self.every} steps."
             )
-        self._weights.restore(best)
+        with self._stepper.averages.in_use():  # So that the averages go on from the best too.
+            self._weights.restore(best)
         return best
 
     def get_state(self) -> ValidationState | None:

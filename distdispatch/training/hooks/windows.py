@@ -23,7 +23,7 @@ class Means(TypedDict):
 class Window(TypedDict):
     """Means, the examples and picks behind each entry's, and the time they took.
 
-    The result of a Keras metric such as AUC is no mean, so each entry's `metric_states` are added.
+    The result of a Keras metric such as AUC is no mean, so each entry's `metric_states` are joined.
     """
 
     means: Means
@@ -51,14 +51,15 @@ def joined(first: Window, second: Window, summaries: Mapping[str, Summary]) -> W
     )
     states = first["metric_states"] | second["metric_states"]
     for entry in filter(old["metrics"].__contains__, summaries):
-        before, now = first["metric_states"].get(entry, []), states[entry]
+        before, store = first["metric_states"].get(entry), summaries[entry].store
         # The entry may have been compiled again, with other metrics.
-        has_same_names = old["metrics"][entry].keys() == new["metrics"][entry].keys()
-        if now and has_same_names and list(map(np.shape, before)) == list(map(np.shape, now)):
-            states[entry] = [np.asarray(a + b) for a, b in zip(before, now, strict=True)]
-            means["metrics"][entry] |= summaries[entry].results_of(states[entry])
+        has_same_names = old["metrics"][entry].keys() <= new["metrics"][entry].keys()
+        if before is not None and has_same_names and store.fits(before):
+            results, states[entry] = store.joined(before, states[entry])
+            every = (means["metrics"][entry] | results).items()
+            means["metrics"][entry] = {name: value for name, value in every if value is not None}
         else:
-            states[entry] = []  # Only means can be joined, for the rest of this window.
+            del states[entry]  # Only means can be joined, for the rest of this window.
     return Window(
         means=means,
         rows=rows,

@@ -3,25 +3,26 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NoReturn
 
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.data.dataset_stream import states_shapes
+from distdispatch.data.dataset_stream import DatasetStream, states_shapes
 from distdispatch.devices.batches import on_host
 from distdispatch.engines import switch
-from distdispatch.engines.sums import Sums
 from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
-from distdispatch.step import outcome, shards
-from distdispatch.step.stages import Stages
-from distdispatch.training.loops import cpu_switch
-from distdispatch.training.loops.span import Entry, Loop, Span
+from distdispatch.step import outcome
+from distdispatch.step.context import Context
+from distdispatch.step.entry import Work
+from distdispatch.step.memory import OutOfMemoryError
+from distdispatch.step.step import Step
+from distdispatch.training.loops.span import Loop, Source, Span
 
-# An ordinary switch visits the dead ops of every branch, so past a few the host is faster.
-_MOST_BRANCHES = {False: 4, True: 12}
+# A switch visits every branch, if only to skip it, so past so many the host is faster.
+_MOST_BRANCHES = 12
 _MOST_STEPS_PER_CALL = 1024
 _SECONDS_PER_CALL = 0.2  # The progress bar learns of steps only when a call returns.
 
@@ -34,23 +35,29 @@ class GraphLoop:
     """
 
     def __init__(
-        self, entries: Mapping[int, Entry], picker: Picker, sums: Sums, host: Loop
+        self, sources: Mapping[int, Source], step: Step, picker: Picker, host: Loop
     ) -> None:
-        self._entries, self._picker, self._sums, self._host = entries, picker, sums, host
-        self._streams = {i: e.stream for i, e in entries.items() if states_shapes(e.stream)}
-        self._all_repeat = all(entry.stream.remaining() == math.inf for entry in entries.values())
+        self._step, self._picker, self._host = step, picker, host
+        self._entries = {index: entry for index, (entry, _) in sources.items()}
+        self._streams = {i: stream for i, (_, stream) in sources.items() if states_shapes(stream)}
+        self._all_repeat = all(stream.remaining() == math.inf for stream in self._streams.values())
+        self._updates = {i: not entry.task.runs_own_step() for i, entry in self._entries.items()}
+        self._untried = set(sources)
         self._steps_per_call = 1
         with on_host():
             self._stopping = tf.Variable(False, trainable=False)
             self._done = tf.Variable(0, trainable=False)
 
     @staticmethod
-    def can_run(entries: Mapping[int, Entry], sums: Sums, jit_compile: bool) -> bool:
+    def can_run(sources: Mapping[int, Source], context: Context) -> bool:
         """A read inside the graph cannot be given up, so no source may run Python code."""
-        streams = [entry.stream for entry in entries.values()]
+        streams = [stream for _, stream in sources.values()]
         return (
-            not sums.replicas.in_cluster
-            and len(entries) <= _MOST_BRANCHES[jit_compile]
+            context.options.engine == "graph"
+            and context.options.picks_per_step == 1
+            and not context.replicas.in_cluster
+            and len(sources) <= _MOST_BRANCHES
+            and not any(entry.micro_batch for entry, _ in sources.values())
             and all(states_shapes(s) and not s.may_block for s in streams)
             and all(stream.remaining() is not None for stream in streams)
         )
@@ -61,12 +68,15 @@ class GraphLoop:
             self._stopping.assign(stopping)
 
     def run(self, span: Span) -> None:
-        is_waiting = any(stream.has_waiting for stream in self._streams.values())
-        if is_waiting or any(stages.uses_strategy for stages in self._stages.values()):
+        if any(stream.has_waiting for stream in self._streams.values()):
             return self._host.run(span)
         trace, outcomes = self._loop
         wanted = self._picker.picks(span.start, min(span.stop - span.start, self._steps_per_call))
+        # An entry's first step may not fit. It begins a call, so that it can be undone.
+        wanted = wanted[: next((i for i, p in enumerate(wanted) if i and p in self._untried), None)]
         picks = wanted[: self._steps_with_data(wanted)]
+        first = [self._work(int(wanted[0]))]
+        before = self._step.snapshots(first)
         failure, began = None, time.perf_counter()
         span.is_sound = False
         with on_host():
@@ -79,15 +89,33 @@ class GraphLoop:
         span.is_sound = failure is None
         pace = done * _SECONDS_PER_CALL / (time.perf_counter() - began)
         self._steps_per_call = int(np.clip(pace, 1, _MOST_STEPS_PER_CALL))
+        self._step.count(sum(self._updates[pick] for pick in picks[:done].tolist()))
         for pick, result in zip(picks[:done].tolist(), finished, strict=False):
             self._streams[pick].taken += 1
+            self._untried.discard(pick)
             span.add([pick], [result])
+        if isinstance(failure, tf.errors.ResourceExhaustedError):
+            works = [self._work(pick := int(picks[done]))]
+            span.is_sound = self._step.undo(works, {} if done else before)
+            self.rewind([self._streams[pick]])
+            raise OutOfMemoryError(works, span.is_sound) from failure
         if failure:
             self._explain(failure, int(picks[min(done, len(picks) - 1)]))
         if done < len(picks):
             span.was_stopped = True
         elif done < len(wanted):
             span.exhausted = int(wanted[done])
+
+    def rewind(self, streams: Iterable[DatasetStream] | None = None) -> None:
+        """Reads these streams again from where they stand. By default, those that hold batches."""
+        for stream in streams or [s for s in self._streams.values() if s.has_waiting]:
+            stream.rewind()
+            vars(self).pop("_loop", None)  # It reads from the iterator that has been dropped.
+
+    def _work(self, pick: int) -> Work:
+        """Stands for a pick whose batch is read inside the graph."""
+        specs = self._streams[pick].signature
+        return Work(self._entries[pick].stated(specs), specs, is_largest=pick in self._untried)
 
     def _steps_with_data(self, picks: np.ndarray) -> int:
         if self._all_repeat:
@@ -102,44 +130,29 @@ class GraphLoop:
     def _explain(self, error: Exception, pick: int) -> NoReturn:
         if isinstance(error, tf.errors.OutOfRangeError):
             self._streams[pick].ended()
-        self._entries[pick].step.blame(error)
+        self._entries[pick].blame(error)
         raise error
 
     @functools.cached_property
-    def _stages(self) -> dict[int, Stages]:
-        stages = {}
-        for index, entry in self._entries.items():
-            with entry.step.announced(), entry.step.blamed():
-                specs = shards.specs_for(entry.stream.signature, self._sums)
-                stages[index] = entry.step.stages(specs)
-        return stages
-
-    @functools.cached_property
     def _loop(self) -> tuple[Trace, tf.Variable]:
-        width = max(outcome.width(entry.step.scalars) for entry in self._entries.values())
+        variants = {i: self._entries[i].stated(s.signature) for i, s in self._streams.items()}
+        width = max(outcome.width(one.program.layout.scalars) for one in variants.values())
         with on_host():
             outcomes = tf.Variable(tf.zeros([_MOST_STEPS_PER_CALL, width]), trainable=False)
         for stream in self._streams.values():
             stream.open()
 
-        def padded(result: tf.Tensor) -> tf.Tensor:
-            missing = width - result.shape[0]
-            return tf.pad(result, [[0, missing]]) if missing else result
+        def branch(index: int) -> tf.Tensor:
+            with on_host():
+                batch = self._streams[index].next_in_graph()
+                result = self._step.call_in_graph(Work(variants[index], batch))
+                return tf.pad(result, [[0, width - result.shape[0]]])
 
         def step(pick: tf.Tensor) -> tf.Tensor:
-            if cpu_switch.may_branch(self._stages, self._sums.replicas):
-                return cpu_switch.step(pick, self._streams, self._stages, self._sums, padded)
-            cases = {i: functools.partial(self._branch, i, padded) for i in self._entries}
-            return switch.switch(pick, cases)
+            return switch.switch(pick, {i: functools.partial(branch, i) for i in variants})
 
         loop = functools.partial(self._repeat, step, outcomes)
         return Trace(loop, (tf.TensorSpec([None], tf.int32),)), outcomes
-
-    def _branch(self, index: int, padded: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        step, stream = self._entries[index].step, self._streams[index]
-        with on_host(), step.blamed():
-            cut = shards.cut(stream.next_in_graph(), self._sums)
-            return padded(step.build(cut, is_sharded=False, in_switch=len(self._entries) > 1))
 
     def _repeat(
         self, step: Callable[[tf.Tensor], tf.Tensor], outcomes: tf.Variable, picks: tf.Tensor

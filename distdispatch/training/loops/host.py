@@ -15,44 +15,40 @@ from distdispatch.data.stream import Cancelled, ShardedStream
 from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange, fingerprint
 from distdispatch.engines.py_function import PyFunctionEngine
-from distdispatch.engines.sums import Sums
-from distdispatch.engines.tracing import Trace
 from distdispatch.policies.picker import Picker
-from distdispatch.step.launcher import Ready
-from distdispatch.step.several import SeveralPicks
-from distdispatch.training.loops.span import Entry, Span
+from distdispatch.step.context import Context
+from distdispatch.step.entry import Work
+from distdispatch.step.memory import OutOfMemoryError
+from distdispatch.step.step import Result, Step
+from distdispatch.training.loops.span import Source, Span
 
 # In place of the entry whose source has ended: all have a batch, or a wait for one was given up.
 _NONE_ENDED, _GAVE_UP = -2, -1
 
 
 class HostLoop:
-    """Picks, reads the batches and calls the traced stages, all in Python.
+    """Picks, reads the batches and runs the step, all from Python.
 
-    On GPUs a step's outcome is read while the next step is fetched, copied and launched.
-
-    Args:
-        engine: Carries each step through a py_function. Without one, all entries are traced first.
-        several: Runs the steps that have more than one pick.
+    Under the default engine each step runs inside a py_function. Under the graph engine all entries
+    are traced first. On GPUs a step's outcome is read while the next step is fetched and launched.
     """
 
     def __init__(
         self,
-        entries: Mapping[int, Entry],
+        sources: Mapping[int, Source],
+        step: Step,
         picker: Picker,
         exchange: Exchange,
-        sums: Sums,
-        engine: PyFunctionEngine | None,
-        several: SeveralPicks | None,
+        context: Context,
     ) -> None:
-        self._entries, self._picker, self._exchange = entries, picker, exchange
-        self._sums, self._replicas = sums, sums.replicas
-        self._engine, self._several = engine, several
+        self._sources, self._step, self._picker, self._exchange = sources, step, picker, exchange
+        self._collectives, self._replicas = context.collectives, context.replicas
+        self._needs_tracing = context.options.engine == "graph"
+        self._engine = None if self._needs_tracing else PyFunctionEngine(len(self._replicas.ids))
         self._stopping = False
-        self._needs_tracing = engine is None
-        self._reads_ahead = any(entry.stream.may_block for entry in entries.values())
+        self._reads_ahead = any(source.stream.may_block for source in sources.values())
         self._reader = ThreadPoolExecutor(1, "distdispatch-outcomes")
-        self._unread: collections.deque[tuple[int, Callable[[], np.ndarray]]] = collections.deque()
+        self._unread: collections.deque[Callable[[], None]] = collections.deque()
         self._fingerprints: dict[str, int] = {}
 
     def set_stopping(self, stopping: bool) -> None:
@@ -85,6 +81,7 @@ class HostLoop:
         self._fingerprints.clear()
 
     def _advance(self, span: Span) -> bool:
+        """Does one step, and returns whether another is to follow."""
         in_cluster = self._replicas.in_cluster
         if self._stopping and not in_cluster:
             span.was_stopped = True
@@ -92,94 +89,83 @@ class HostLoop:
         number = span.step + len(self._unread)
         picks = self._picker.picks_at(number)
         batches: list[Batch] = []
+        launch = None
         try:
-            ended = self._fetch(picks, batches)
+            ended = self._read(picks, batches)
             if in_cluster:
                 ended = self._agree(span, number, picks, batches, ended)
-            ready = list(map(self._ready, picks, batches)) if ended == _NONE_ENDED else None
-        except BaseException:
-            self._put_back(picks, batches)
-            raise
-        if ready is None:
-            self._put_back(picks, batches)
+            if ended == _NONE_ENDED:
+                launch = self._step.prepare(list(map(self._work, picks, batches)), number)
+        finally:
+            if launch is None:
+                self._put_back(picks, batches)
+        if launch is None:
             span.was_stopped |= ended == _GAVE_UP
             span.exhausted = None if span.was_stopped else ended
             return False
         is_last = number + 1 == span.stop or span.was_stopped
         if self._reads_ahead and not is_last:
             self._request(self._picker.picks_at(number + 1))
-        self._launch(span, number, picks, ready)
+        span.is_sound = False
+        try:
+            result = launch()
+        except OutOfMemoryError as error:
+            if error.is_undone:
+                self._put_back(picks, batches)
+                span.is_sound = True
+            raise
+        span.is_sound = True
+        self._add(span, picks, result)
         return not is_last
 
-    def _fetch(self, picks: Sequence[int], batches: list[Batch]) -> int:
+    def _read(self, picks: Sequence[int], batches: list[Batch]) -> int:
         """Adds a batch for each pick, up to the entry that has none, which it returns."""
         for pick in picks:
-            entry = self._entries[pick]
-            read = entry.stream.next_flat if states_shapes(entry.stream) else entry.stream.next
+            entry, stream = self._sources[pick]
+            read = stream.next_flat if states_shapes(stream) else stream.next
             try:
                 batch = read(self._is_stopping)
             except Cancelled:
                 return _GAVE_UP
             except Exception as error:
-                error.add_note(f"Raised in entry {entry.step.task.name!r}.")
+                error.add_note(f"Raised in entry {entry.task.name!r}.")
                 raise
             if batch is None:
                 return pick
             batches.append(batch)
         return _NONE_ENDED
 
-    def _ready(self, pick: int, batch: Batch) -> Ready:
-        entry = self._entries[pick]
-        try:
-            if states_shapes(entry.stream):
-                return entry.launcher.ready_flat(batch, entry.stream.signature)
-            return entry.launcher.ready(batch)
-        except Exception as error:
-            entry.step.blame(error)
-            raise
+    def _work(self, pick: int, batch: Batch) -> Work:
+        entry, stream = self._sources[pick]
+        return entry.work(batch, stream.signature)
 
-    def _launch(self, span: Span, number: int, picks: list[int], ready: Sequence[Ready]) -> None:
-        span.is_sound = False
-        if self._several:
-            steps = [self._entries[pick].step for pick in picks]
-            combined = self._several.run(number, steps, ready)
-            span.is_sound = True
-            span.add(picks, *combined)
+    def _add(self, span: Span, picks: Sequence[int], result: Result) -> None:
+        if not self._replicas.on_gpus:
+            span.add(picks, _read_all(result.tensors), result.gram)
             return
-        step = self._entries[picks[0]].step
-        try:
-            (outcome,) = step.run(*ready[0])
-        except Exception as error:
-            self._exchange.blame_peers(error)
-            step.blame(error)
-            raise
-        span.is_sound = True
-        if self._replicas.on_gpus:
-            # A read waits for all that was launched before it, so it is asked for at once.
-            self._unread.append((picks[0], self._reader.submit(outcome.numpy).result))
-            self._finish(span, leave=1)
-        else:
-            span.add(picks, [outcome.numpy()])
+        # A read waits for all that was launched before it, so it is asked for at once.
+        outcomes = self._reader.submit(_read_all, result.tensors)
+        self._unread.append(lambda: span.add(picks, outcomes.result(), result.gram))
+        self._finish(span, leave=1)
 
     def _finish(self, span: Span, leave: int) -> None:
         """Adds launched steps to the span, but for the last `leave`."""
         try:
             while len(self._unread) > leave:
-                pick, read = self._unread.popleft()
-                span.add([pick], [read()])
+                self._unread.popleft()()
         except BaseException:
             span.is_sound = False
             self._unread.clear()
             raise
 
     def _request(self, picks: Sequence[int]) -> None:
-        streams = collections.Counter(self._entries[pick].stream for pick in picks)
+        streams = collections.Counter(self._sources[pick].stream for pick in picks)
         for stream, count in streams.items():
             stream.request(count)
 
     def _put_back(self, picks: Sequence[int], batches: Sequence[Batch]) -> None:
         for pick, batch in reversed(list(zip(picks, batches, strict=False))):
-            self._entries[pick].stream.put_back(batch)
+            self._sources[pick].stream.put_back(batch)
 
     def _is_stopping(self) -> bool:
         return self._stopping
@@ -189,12 +175,14 @@ class HostLoop:
     ) -> int:
         """Tells the other workers what this one is about to do. Returns `ended` for them all."""
         for pick, batch in zip(picks, batches, strict=False):
-            stream = self._entries[pick].stream
+            stream = self._sources[pick].stream
             if stream.label not in self._fingerprints and not isinstance(stream, ShardedStream):
                 self._fingerprints[stream.label] = fingerprint(batch)
         checksum = zlib.crc32(np.array(picks, np.int32).tobytes()) >> 1
-        mine = tf.constant([self._stopping, ended, checksum], tf.int32)
-        stops, ends, checksums = self._everyones(mine).numpy().T
+        mine = [int(self._stopping), ended, checksum]
+        stops, ends, checksums = np.array(
+            self._collectives.table([mine] * len(self._replicas.ids))
+        ).T
         if (checksums != checksum).any():
             names = ", ".join(repr(self._picker.names[pick]) for pick in picks)
             raise RuntimeError(
@@ -206,14 +194,14 @@ class HostLoop:
             self._fingerprints.clear()  # The workers may have read different numbers of batches.
         return int(ends.max())
 
-    @functools.cached_property
-    def _everyones(self) -> Trace:
-        copies = len(self._replicas.ids)
-        return Trace(lambda row: self._sums.table([row] * copies), (tf.TensorSpec([3], tf.int32),))
-
     def _trace_all(self) -> None:
-        for entry in self._entries.values():
-            with entry.step.blamed():
-                if (signature := entry.stream.peek_signature(self._is_stopping)) is not None:
-                    entry.launcher.trace(signature, is_stated=states_shapes(entry.stream))
+        for entry, stream in self._sources.values():
+            if states_shapes(stream):
+                entry.stated(stream.signature)
+            elif (signature := stream.peek_signature(self._is_stopping)) is not None:
+                entry.expect(signature)
         self._needs_tracing = False
+
+
+def _read_all(tensors: Sequence[tf.Tensor]) -> list[np.ndarray]:
+    return [tensor.numpy() for tensor in tensors]

@@ -3,24 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from distdispatch.data.stream import Stream
 from distdispatch.step import outcome
-from distdispatch.step.launcher import Launcher
-from distdispatch.step.step import Step
+from distdispatch.step.entry import Entry
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    launcher: Launcher
+class Source(NamedTuple):
+    """An entry, and where its batches come from."""
+
+    entry: Entry
     stream: Stream
-
-    @property
-    def step(self) -> Step:
-        return self.launcher.step
 
 
 @dataclasses.dataclass
@@ -78,7 +74,7 @@ class Span:
 
 
 class Loop(Protocol):
-    """Drives the stages of consecutive steps."""
+    """Repeats the step."""
 
     def run(self, span: Span) -> None:
         """Adds steps to `span`, until it is full or says why not. It may also return sooner."""

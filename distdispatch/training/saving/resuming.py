@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import tensorflow as tf
 
 from distdispatch.run_format import Record
+from distdispatch.step.optimizers import MISSED_STEPS
 from distdispatch.text import listing
 from distdispatch.training.saving.directory import Saved
 from distdispatch.training.saving.keys import OPTIMIZER_ROLES, is_learning_rate
@@ -82,7 +83,8 @@ class Resumption:
             rate.rewind(step)
         inventory = self._phases.inventory()
         for record in inventory.records:
-            if record["role"] not in OPTIMIZER_ROLES:
+            # Assigned weights also become their own moving averages.
+            if record["role"] not in OPTIMIZER_ROLES or record["name"].endswith("_average"):
                 self._restored.pop(record["key"], None)
         self.restore_new_variables(inventory)
 
@@ -231,8 +233,9 @@ def _owner(record: Record) -> tuple[str, str]:
 
 
 def _slots(records: Iterable[Record], role: str, entry: str) -> dict[str, Record]:
-    """An optimizer has no variable for its rate under a schedule, so the rate is left out."""
-    return {r["key"]: r for r in records if _owner(r) == (role, entry) and not is_learning_rate(r)}
+    """Leaves out what an optimizer may lack: a rate under a schedule, and missed steps."""
+    own = (r for r in records if _owner(r) == (role, entry) and not is_learning_rate(r))
+    return {record["key"]: record for record in own if not record["name"].endswith(MISSED_STEPS)}
 
 
 def _may_come_late(record: Record) -> bool:

@@ -12,6 +12,7 @@ from distdispatch.compat import layer_places
 from distdispatch.compat import optimizers as optimizers_compat
 from distdispatch.devices import batches, scopes
 from distdispatch.run_format import Manifest, Record
+from distdispatch.step import optimizers
 from distdispatch.step.tasks import Task, unique
 from distdispatch.training.saving.keys import keys_of, kind_of
 
@@ -115,7 +116,7 @@ class Inventory:
 
     def _add_optimizer(self, optimizer: keras.Optimizer, role: str, owner: str) -> None:
         first = len(self.records)
-        for variable in optimizer.variables:
+        for variable in optimizers.state_of(optimizer):
             self._add(variable, role, owner)
         for record in self.records[first:]:
             record["kind"] = kind_of(type(optimizer))

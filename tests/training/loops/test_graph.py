@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import distdispatch as dd
+from distdispatch.training.loops.graph import GraphLoop
 from tests.step.test_equals_one_device import (
     CASES,
     TAGS,
@@ -39,24 +40,18 @@ KINDS = {
 }
 
 
-def switches_by_call(trainer):
-    functions = trainer._stepper._loop._loop[0].concrete.graph.as_graph_def().library.function
-    cases = [node for f in functions for node in f.node_def if node.op.endswith("Case")]
-    return any(not case.attr["_lower_using_switch_merge"].b for case in cases)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kinds, devices, jit_compile, by_call",
+    "kinds, devices, jit_compile",
     [
-        (["sparse", "regularisers", "doubles", "accumulation"], 4, False, True),
-        (["sparse", "large", "loss_scaling", "ema"], 2, True, True),
-        (["sparse", "clipnorm"], 1, False, True),
-        (["clipnorm", "masks"], 2, True, False),
-        (["clipnorm", "table"], 2, False, False),
+        (["sparse", "regularisers", "doubles", "accumulation"], 4, False),
+        (["sparse", "large", "loss_scaling", "ema"], 2, True),
+        (["sparse", "clipnorm"], 1, False),
+        (["clipnorm", "masks"], 2, True),
+        (["clipnorm", "table"], 2, False),
     ],
 )
-def test_unlike_entries_equal_one_device(kinds, devices, jit_compile, by_call):
+def test_unlike_entries_equal_one_device(kinds, devices, jit_compile):
     def build():
         return {kind: seeded(KINDS[kind][0])["a"] for kind in kinds}
 
@@ -67,9 +62,11 @@ def test_unlike_entries_equal_one_device(kinds, devices, jit_compile, by_call):
     streams = {kind: itertools.cycle(data[kind].as_numpy_iterator()) for kind in kinds}
     for kind in dd.plan(models, 30):
         expected[kind].train_on_batch(*next(streams[kind]))
+    for model in expected.values():
+        model.optimizer.finalize_variable_values(model.trainable_variables)
     assert_close(weights_of(models), weights_of(expected), atol=2e-5)
     dd.testing.assert_replicas_equal([[model, model.optimizer] for model in models.values()])
-    assert switches_by_call(trainer) == by_call
+    assert isinstance(trainer._stepper._loop, GraphLoop)
 
 
 @pytest.mark.parametrize("optimizer", [pytest.param("sgd", marks=pytest.mark.slow), "adam"])
@@ -86,10 +83,10 @@ def test_both_engines_report_the_same_with_statistics_dropout_and_metrics(optimi
     assert_close(weights, expected_weights)
 
 
-def test_entries_and_replicas_draw_their_own_numbers():
+def test_entries_and_rows_draw_their_own_numbers():
     def objective(table):
         return dd.Objective(
-            lambda rows: tf.gather(table, rows) * tf.random.uniform([]),
+            lambda rows: tf.gather(table, rows) * tf.random.uniform(tf.shape(rows)),
             trains=table,
             optimizer=keras.optimizers.SGD(),
         )

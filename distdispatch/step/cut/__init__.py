@@ -1,0 +1,1 @@
+"""Turns a graph that was traced for one device into one that gives the same result from shards."""

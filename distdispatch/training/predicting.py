@@ -1,0 +1,59 @@
+"""Predictions, through the step's own path, which leave the training state as it was."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from distdispatch.data.stream import Stream
+from distdispatch.devices import scopes
+from distdispatch.devices.batches import Batch, Leaf, on_host
+from distdispatch.devices.cluster.messages import Exchange
+from distdispatch.step.averages import Averages
+from distdispatch.step.entry import Entry
+from distdispatch.step.step import Step
+from distdispatch.training import evaluation
+
+
+def predict_batches(
+    step: Step, entries: Mapping[str, Entry], stream: Stream, exchange: Exchange, averages: Averages
+) -> Iterator[dict[str, Batch]]:
+    """Yields each entry's outputs for each batch of one stream, as NumPy arrays."""
+    # What predicting writes, such as an RNN's state, goes from batch to batch and nowhere else.
+    own_state: dict[int, np.ndarray] = {}
+
+    def predict(entry: Entry, batch: Batch) -> Batch:
+        work = entry.work(batch)
+        layout = work.variant.program.layout
+        with evaluation.unchanged(layout.written):
+            for variable in (v for v in layout.written if id(v) in own_state):
+                scopes.write(variable, own_state[id(variable)])
+            _, *tensors = step.prepare([work])().tensors
+            own_state.update((id(variable), scopes.read(variable)) for variable in layout.written)
+        supply, specs = iter(tensors), tf.nest.flatten(layout.predictions, expand_composites=True)
+        leaves = [None if spec is None else next(supply) for spec in specs]
+        outputs = tf.nest.pack_sequence_as(layout.predictions, leaves, expand_composites=True)
+        return tf.nest.map_structure(_as_array, outputs)
+
+    for batch in evaluation.batches_of(stream, exchange):
+        with averages.in_use(), evaluation.blaming_peers(exchange), on_host():
+            outputs = {name: predict(entry, batch) for name, entry in entries.items()}
+        yield outputs
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """Joins the outputs of several batches. Rows of unequal widths become an array of arrays."""
+
+    def join(*parts: np.ndarray | None) -> np.ndarray | None:
+        arrays = [np.atleast_1d(part) for part in parts if part is not None]
+        if len({array.shape[1:] for array in arrays}) <= 1:
+            return np.concatenate(arrays) if arrays else None
+        return np.fromiter((row for array in arrays for row in array), object)
+
+    return tf.nest.map_structure(join, *batches)
+
+
+def _as_array(leaf: Leaf) -> np.ndarray | None:
+    if isinstance(leaf, tf.SparseTensor):
+        leaf = tf.sparse.to_dense(tf.sparse.reorder(leaf))
+    return None if leaf is None else leaf.numpy()
