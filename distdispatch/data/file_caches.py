@@ -8,6 +8,8 @@ from pathlib import Path
 
 import filelock
 
+from distdispatch import locks
+
 _logger = logging.getLogger("distdispatch")
 
 
@@ -24,12 +26,12 @@ class FileCache:
     def __init__(self, prefix: bytes) -> None:
         self._prefix = os.fsdecode(prefix)
         self._note = Path(f"{self._prefix}.filling")
-        self._lock = filelock.FileLock(f"{self._prefix}.lock", timeout=0, thread_local=False)
+        self._lock: filelock.BaseFileLock | None = None
         # What is wrong with a missing folder, or a remote one, is for TensorFlow to say.
         self.is_usable = not self._note.parent.is_dir() or self._is_complete() or self._claim()
 
     def release(self) -> None:
-        if self._lock.is_locked:
+        if self._lock is not None and self._lock.is_locked:
             if self._is_complete():
                 self._note.unlink(missing_ok=True)
             self._lock.release()
@@ -39,19 +41,19 @@ class FileCache:
 
     def _claim(self) -> bool:
         try:
-            self._lock.acquire()
+            self._lock = locks.acquire(Path(f"{self._prefix}.lock"), waits=False)
         except filelock.Timeout:
             return False
-        locks = self._parts(".lockfile")
-        if locks and not self._note.exists():
+        lockfiles = self._parts(".lockfile")
+        if lockfiles and not self._note.exists():
             _logger.warning(
                 "%s says that another program is filling that cache, so it is not used. If none "
                 "is, delete the file.",
-                locks[0],
+                lockfiles[0],
             )
             self._lock.release()
             return False
-        for leftover in [*locks, *self._parts(".data-*"), *self._parts(".index*")]:
+        for leftover in [*lockfiles, *self._parts(".data-*"), *self._parts(".index*")]:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(leftover)
         self._note.touch()

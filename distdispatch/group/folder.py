@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from distdispatch import atomic
+from distdispatch import atomic, locks
 from distdispatch.text import nearest_path, suggestion
 
 FORMAT = 1
@@ -24,7 +22,7 @@ _PARTIAL = ".partial"
 def save(folder: Path, generation: int, writers: Mapping[str, Callable[[Path], None]]) -> None:
     """Replaces the files of these models as a set, and keeps those of others."""
     folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".lock"):
+    with locks.held(folder / ".lock"):
         _finish_pending(folder)
         models = _manifest(folder)["models"] if (folder / MANIFEST).exists() else {}
         partial = folder / _PARTIAL
@@ -50,7 +48,7 @@ def opened(folder: Path, names: Sequence[str]) -> Iterator[tuple[int, dict[str, 
         raise FileNotFoundError(f"{folder} holds no saved group. {nearest_path(folder)}".strip())
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # A folder that cannot be written needs no lock.
-            stack.enter_context(filelock.FileLock(folder / ".lock"))
+            stack.enter_context(locks.held(folder / ".lock"))
         models = _manifest(folder)["models"]
         for name in names:
             if name not in models:

@@ -1,7 +1,6 @@
 """Keeps two runs out of one directory."""
 
 import contextlib
-import errno
 import json
 import os
 import socket
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+from distdispatch import locks
 
 
 @contextlib.contextmanager
@@ -27,7 +26,7 @@ def locked(directory: Path) -> Iterator[None]:
     # The holder has a file of its own, since every attempt to lock empties the lock's file.
     holder = directory / ".holder"
     try:
-        lock = _acquire(directory)
+        lock = locks.acquire(directory / ".lock", waits=False)
     except filelock.Timeout as refusal:
         raise BlockingIOError(
             f"{directory} is in use by {_in_words(holder)}. Wait for it, or choose another "
@@ -43,20 +42,6 @@ def locked(directory: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             holder.unlink()
         lock.release()
-
-
-def _acquire(directory: Path) -> filelock.BaseFileLock:
-    """Without `flock`, as on some NFS and Lustre mounts, a file's existence is the lock."""
-    lock: filelock.BaseFileLock = filelock.FileLock(directory / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except OSError as error:
-        if error.errno not in _NO_FLOCK:
-            raise
-        # The first attempt may only clear the file of a process that has died on this host.
-        lock = filelock.SoftFileLock(directory / ".soft-lock", timeout=0.2)
-        lock.acquire()
-    return lock
 
 
 def _in_words(holder: Path) -> str:

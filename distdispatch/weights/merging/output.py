@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from distdispatch import atomic
+from distdispatch import atomic, locks
 from distdispatch.text import listing
 from distdispatch.weights.conflicts import Candidate
 from distdispatch.weights.formats import keras3, npz, safetensors
@@ -101,15 +101,15 @@ class Output:
         folder = self._path.with_name(f".{self._path.name}.partial")
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(folder / "lock").acquire(timeout=0)
+            lock = locks.acquire(folder / "lock", waits=False)
         except filelock.Timeout:
             raise RuntimeError(f"Another merge is writing {self._path}.") from None
         try:
-            with lock:
-                shutil.rmtree(folder / "files", ignore_errors=True)
-                (folder / "files").mkdir()
-                yield folder / "files"
+            shutil.rmtree(folder / "files", ignore_errors=True)
+            (folder / "files").mkdir()
+            yield folder / "files"
         finally:
+            lock.release()
             shutil.rmtree(folder, ignore_errors=True)
 
 

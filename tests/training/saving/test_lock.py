@@ -1,11 +1,17 @@
-"""A run's directory on a shared file system that has no `flock`."""
+"""Locks on a shared file system that has no `flock`."""
 
 import errno
 import fcntl
 import os
 
+import filelock
+import numpy as np
 import pytest
 
+import distdispatch as dd
+from distdispatch import locks
+from distdispatch.data.file_caches import FileCache
+from distdispatch.group import folder
 from distdispatch.training.saving.lock import locked
 from tests.processes import python
 
@@ -39,3 +45,24 @@ with locked(pathlib.Path({str(tmp_path)!r})): os.kill(os.getpid(), 9)
     python("-c", program, status=-9)
     with locked(tmp_path):
         assert str(os.getpid()) in (tmp_path / ".holder").read_text()
+
+
+def test_a_group_is_saved_and_opened(tmp_path, number):
+    folder.save(tmp_path, 3, {"a": lambda path: path.write_text("weights")})
+    with folder.opened(tmp_path, ["a"]) as (generation, files):
+        assert (generation, files["a"].read_text()) == (3, "weights")
+        with pytest.raises(filelock.Timeout):
+            locks.acquire(tmp_path / ".lock", waits=False)
+
+
+def test_a_merge_is_written(tmp_path, number):
+    np.savez(tmp_path / "a.npz", weight=np.ones(2))
+    dd.merge([tmp_path / "a.npz"], tmp_path / "out.npz")
+    assert np.load(tmp_path / "out.npz")["weight"].tolist() == [1, 1]
+
+
+def test_one_reader_at_a_time_fills_a_cache(tmp_path, number):
+    first = FileCache(bytes(tmp_path / "cache"))
+    assert first.is_usable and not FileCache(bytes(tmp_path / "cache")).is_usable
+    first.release()
+    assert FileCache(bytes(tmp_path / "cache")).is_usable
