@@ -4,7 +4,7 @@ import difflib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ def listing(names: Iterable[object], limit: int = 8) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns a sentence that offers the nearest of `known`, or lists them when none is near."""
     candidates = list(known)
-    nearest = difflib.get_close_matches(name, candidates, n=3)
+    nearest = _close_names(name, candidates)[:3]
     if nearest:
         return f"Did you mean {' or '.join(map(repr, nearest))}?"
     return f"Choose from {listing(candidates)}." if candidates else "There is none to choose from."
@@ -43,7 +43,7 @@ def nearest_path(path: Path) -> str:
     """Returns a sentence that offers the nearest name to the first missing part of `path`."""
     missing = next(part for part in (path, *path.parents) if os.path.exists(part.parent))
     try:
-        nearest = difflib.get_close_matches(missing.name, os.listdir(missing.parent), n=1)
+        nearest = _close_names(missing.name, os.listdir(missing.parent))[:1]
     except OSError:
         return ""
     if nearest in ([], [missing.name]):
@@ -60,3 +60,17 @@ def for_json(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(for_json, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _close_names(name: str, known: Sequence[str]) -> list[str]:
+    """Returns the nearest first. A shared extension, or the dashes of flags, make no name close."""
+
+    def is_close(other: str) -> bool:
+        ours, theirs = name.lstrip("-").split("."), other.lstrip("-").split(".")
+        while min(len(ours), len(theirs)) > 1 and ours[-1] == theirs[-1]:
+            del ours[-1], theirs[-1]
+        one, two = ".".join(ours).casefold(), ".".join(theirs).casefold()
+        is_start = one.startswith(two) or two.startswith(one)  # As "max" is of "maximum".
+        return difflib.SequenceMatcher(None, one, two).ratio() >= (0.6 if is_start else 0.7)
+
+    return list(filter(is_close, difflib.get_close_matches(name, known, n=len(known) or 1)))
