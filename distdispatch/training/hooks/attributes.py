@@ -1,11 +1,17 @@
 """Finds a Keras callback's state: the plain attributes that training has changed."""
 
+import collections
 import contextlib
 import json
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
+import tensorflow as tf
+
+from distdispatch.devices.batches import on_host
+
+_CONTAINERS = (list, tuple, set, dict, collections.deque)
 
 
 class Attributes:
@@ -40,6 +46,25 @@ class Attributes:
             else:
                 vars(self._owner)[name] = value
 
+    @contextlib.contextmanager
+    def refusing_lost_changes(self) -> Iterator[None]:
+        """Raises TypeError if the block resizes a container that a checkpoint cannot keep."""
+        before = self._sizes()
+        yield
+        for name, _ in sorted(self._sizes().items() - before.items()):
+            try:
+                _encoded(vars(self._owner)[name])
+            except TypeError as error:
+                raise TypeError(
+                    f"{type(self._owner).__name__} collects values in its attribute {name!r} that "
+                    f"a checkpoint cannot keep: {error}. Collect numbers, strings or arrays, or "
+                    "define get_state() and set_state(state) to say what a resumed run needs."
+                ) from None
+
+    def _sizes(self) -> dict[str, int]:
+        own = ((n, value) for n, value in vars(self._owner).items() if n not in self._ignored)
+        return {name: len(value) for name, value in own if isinstance(value, _CONTAINERS)}
+
     def _fingerprints(self) -> dict[str, str]:
         """Describes each plain attribute that is not yet known to change."""
         found = {}
@@ -62,6 +87,10 @@ def _encoded(value: object) -> object:
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OSUMm" and not value.dtype.names:
         return {"array": value}
+    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
+        return {"tensor": _encoded(np.asarray(value))}
+    if type(value) is collections.deque:
+        return {"deque": [_encoded(list(value)), value.maxlen]}
     if isinstance(value, dict):
         return {"dict": [_encoded(list(pair)) for pair in value.items()]}
     if type(value) is list:
@@ -79,4 +108,9 @@ def _decoded(value: object) -> object:
     [(kind, content)] = value.items()
     if kind == "array":
         return content
+    if kind == "tensor":
+        with on_host():
+            return tf.constant(_decoded(content))
+    if kind == "deque":
+        return collections.deque(map(_decoded, content[0]), content[1])
     return {"dict": dict, "tuple": tuple, "set": set}[kind](_decoded(content))

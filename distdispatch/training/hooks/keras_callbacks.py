@@ -121,7 +121,9 @@ class KerasHook(StatefulHook):
         if getattr(self.callback, "monitor_op", False) is None and self.callback.mode == "auto":
             # Keras would look for the metric by name, and knows none that starts with an entry.
             self.callback.mode = monitors.direction(self._monitor or "loss")
-        self._end_epoch(report, logs)
+        is_inspected = self._fit.directory is not None and not hasattr(self.callback, "set_state")
+        with self._attributes.refusing_lost_changes() if is_inspected else contextlib.nullcontext():
+            self._end_epoch(report, logs)
         self._keep_state()
         self._stop_if_asked(report.step)
 

@@ -11,7 +11,7 @@ _REFUSED = {
     "BackupAndRestore": _DIRECTORY_SAVES,
     "OrbaxCheckpoint": _DIRECTORY_SAVES,
     "ProgbarLogger": "Pass progress=True to train.",
-    "SwapEMAWeights": "Call the optimizer's finalize_variable_values after training.",
+    "SwapEMAWeights": "Under use_ema, a Trainer validates with the averages by itself.",
     "TensorBoard": "A Trainer with a directory writes TensorBoard's files there.",
 }
 _FOR_STEPS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")

@@ -37,6 +37,7 @@ class Phases:
         step: The step that the program has trained to. After a restart it lags behind the run's.
         generations: How often each entry has been given another optimizer.
         rates: The optimizers' rates, by the id of the variable.
+        retired: The labels of the optimizers that the entries have had and given up.
         saved: The state of the checkpoint that was restored.
     """
 
@@ -56,6 +57,8 @@ class Phases:
         # Every optimizer so far that the program still holds, by where it first appeared.
         self._seen: weakref.WeakValueDictionary[str, keras.Optimizer]
         self._seen = weakref.WeakValueDictionary()
+        self._labels: set[str] = set()
+        self.retired: set[str] = set()
         first = self._list_variables()
         self._optimized = first.optimized
         self._first_keys = {record["key"] for record in first.records}
@@ -105,11 +108,15 @@ class Phases:
         return learning_rates(self.tasks)
 
     def _list_variables(self) -> Inventory:
+        in_use = []
         for task in self.tasks:
             members = (member for one in filter(None, task.optimizers) for member in family(one))
             for number, member in enumerate(members):
+                in_use.append(member)
                 if member not in self._seen.values():
                     self._seen[f"{task.name}@{self.generations[task.name]}.{number}"] = member
+        self._labels.update(self._seen)
+        self.retired |= {label for label in self._labels if self._seen.get(label) not in in_use}
         captured = captured_variables(self._entries.values())
         return Inventory(self.tasks, self._seeds, dict(self._seen), captured)
 

@@ -104,6 +104,7 @@ class Resumption:
                 )
         restored = [e for e in inventory.optimized if self._has_state_of("optimizer", e, inventory)]
         self._judge_optimizers([e for e in inventory.optimized if e not in restored], inventory)
+        self._require_idle_optimizers()
         self._mention_changed_captured(inventory.records)
         if phases.step < self._step:
             self._mention_changed_layers(here.values())
@@ -178,6 +179,19 @@ class Resumption:
                 "so its state starts afresh.",
                 listing(changed),
                 self._step,
+            )
+
+    def _require_idle_optimizers(self) -> None:
+        """One that the program compiles only later could not be told from a new optimizer."""
+        saved = {_owner(r)[1] for r in self._records if r["role"] == "idle_optimizer"}
+        if unclaimed := saved - self._phases.retired:
+            entries = sorted({label.rpartition("@")[0] for label in unclaimed})
+            raise ValueError(
+                f"{self._saved.path} has the state of an optimizer that {listing(entries)} used "
+                "earlier, and that the program has not trained with since it started again. That "
+                "state would be lost. Switch optimizers between calls of train, one call for each "
+                "turn, and not in a callback; the run then goes on from this checkpoint. Or start "
+                "a new directory from this one, with init_from."
             )
 
     def _mention_changed_layers(self, records: Iterable[Record]) -> None:

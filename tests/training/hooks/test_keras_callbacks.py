@@ -1,8 +1,10 @@
+import collections
 import csv
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import callbacks
 
 import distdispatch as dd
@@ -179,3 +181,20 @@ def test_an_array_that_a_callback_changes_in_place_resumes(tmp_path):
     for until in (2, 3):
         run_of(tmp_path, one_head, steps_per_loop=1)[0].train(until, callbacks=[c := Counting()])
     assert c.epochs.tolist() == [3, 3]
+
+
+def test_tensors_in_a_deque_resume_and_a_list_of_objects_is_refused(tmp_path):
+    class Collecting(callbacks.Callback):
+        def __init__(self, found, make):
+            super().__init__()
+            self.found, self.make = found, make
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.found.append(self.make(epoch))
+
+    for until in (2, 3):
+        trainer, _ = run_of(tmp_path, one_head, steps_per_loop=1)
+        trainer.train(until, callbacks=[c := Collecting(collections.deque(maxlen=2), tf.constant)])
+    assert [tensor.numpy() for tensor in c.found] == [1, 2] and c.found.maxlen == 2
+    with pytest.raises(TypeError, match=r"attribute 'found'.*range.*get_state"):
+        trainer.train(5, callbacks=[Collecting([], range)])

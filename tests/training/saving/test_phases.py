@@ -328,3 +328,57 @@ def test_any_program_ends_the_same_without_its_evaluations_and_restarts(examples
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     stateful.run_state_machine_as_test(Programs, settings=settings)
+
+
+class Switch(dd.Callback):
+    """Compiles entry "a" with `optimizer_of(turn)` every two steps."""
+
+    every, turn = 2, 0
+
+    def __init__(self, models, optimizer_of):
+        self.models, self.optimizer_of = models, optimizer_of
+
+    def __call__(self, report):
+        self.set_state(self.turn + 1)
+
+    def get_state(self):
+        return self.turn
+
+    def set_state(self, turn):
+        self.turn = turn
+        with strategy_of(1).scope():
+            self.models["a"].compile(self.optimizer_of(turn), "mse")
+
+
+@pytest.mark.slow
+def test_a_callback_that_would_switch_back_is_refused_and_calls_of_train_go_on(tmp_path):
+    def start(directory):
+        trainer, models = run_of(directory, lambda: heads("adam", names="a"))
+        both = models["a"].optimizer, built(strategy_of(1), keras.optimizers.Adam, 0.1)
+        return trainer, Switch(models, lambda turn: both[turn % 2])
+
+    trainer, unbroken = start(None)
+    trainer.train(7, callbacks=[unbroken])
+    trainer, switch = start(tmp_path)
+    trainer.train(5, callbacks=[switch])
+    trainer, switch = start(tmp_path)
+    with pytest.raises(ValueError, match="optimizer that 'a' used earlier"):
+        trainer.train(7, callbacks=[switch])
+    trainer, switch = start(tmp_path)
+    for turn, until in enumerate([2, 4, 6, 7]):
+        switch.set_state(turn)
+        trainer.train(until)
+    assert_identical(state_of(switch.models), state_of(unbroken.models))
+
+
+@pytest.mark.slow
+def test_a_callback_that_drops_each_optimizer_for_a_new_one_resumes(tmp_path):
+    def program(directory, until):
+        trainer, models = run_of(directory, lambda: heads("adam", names="a"))
+        switch = Switch(models, lambda turn: keras.optimizers.Adam(0.1 / (turn + 1)))
+        trainer.train(until, callbacks=[switch, keras.callbacks.TerminateOnNaN()])
+        return state_of(models)
+
+    for until in (4, 5):
+        program(tmp_path, until)
+    assert_identical(program(tmp_path, 7), program(None, 7))
