@@ -17,10 +17,18 @@ if TYPE_CHECKING:
     from distdispatch.weights.source import Sources
 
 # The options that arrange a run. All others decide how a step is computed.
-RUN_OPTIONS = ("seed", "steps_per_loop", "when_exhausted", "directory", "checkpoint_every", "keep")
+RUN_OPTIONS = (
+    "seed",
+    "steps_per_loop",
+    "when_exhausted",
+    "directory",
+    "checkpoint_every",
+    "keep",
+    "profile",
+)
 _FOR_CALLING = {"on_result", "combine"}
 _FOR_BOTH = {"registry", "data", "train", "steps", "policy", "on_start", "on_finish"}
-_FOR_BOTH |= {"engine", "jit_compile", *RUN_OPTIONS}
+_FOR_BOTH |= {"engine", "jit_compile", *RUN_OPTIONS} - {"profile"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Options:
     combine: Combine = "sum"
     micro_batch: int | Mapping[str, int] | None = None
     shard_optimizer: bool = False
+    profile: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         one_of("engine", self.engine, ENGINES)
@@ -49,6 +50,7 @@ class Options:
         for name in ("steps_per_loop", "checkpoint_every", "keep", "picks_per_step"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), least=1))
         object.__setattr__(self, "micro_batch", _checked_micro_batch(self.micro_batch))
+        object.__setattr__(self, "profile", _checked_profile(self.profile))
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
@@ -84,6 +86,7 @@ class Options:
             "when_exhausted": self.when_exhausted,
             "micro_batch": self.micro_batch,
             "shard_optimizer": self.shard_optimizer,
+            "profile": self.profile and list(self.profile),
             "checkpoint_every": self.checkpoint_every if self.is_saved else None,
         }
 
@@ -111,3 +114,12 @@ def _checked_micro_batch(value: object) -> int | dict[str, int] | None:
             name: whole_number(f"micro_batch[{name!r}]", value[name], least=1) for name in value
         }
     return None if value is None else whole_number("micro_batch", value, least=1)
+
+
+def _checked_profile(value: object) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"profile is a first and a last step, such as (10, 20); got {value!r}.")
+    first = whole_number("profile's first step", value[0])
+    return first, whole_number("profile's last step", value[1], least=first)

@@ -21,6 +21,7 @@ FORMAT = 3
 MARKER = "run.json"
 CHECKPOINTS = "checkpoints"
 BEST = "best"
+TENSORBOARD = "tensorboard"
 TEMPORARY = ".tmp-"
 _NAME = re.compile(r"step-(\d+)\.zip")
 _MEMBER = "distdispatch:member"  # Marks a value of the manifest that has a member of its own.

@@ -22,7 +22,15 @@ def test_whole_numbers_of_any_type_become_ints():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("keep", 0), ("steps_per_loop", 1.5), ("engine", "grahp"), ("combine", None), ("seed", -1)],
+    [
+        ("keep", 0),
+        ("steps_per_loop", 1.5),
+        ("engine", "grahp"),
+        ("combine", None),
+        ("seed", -1),
+        ("profile", 5),
+        ("profile", (5, 4)),
+    ],
 )
 def test_a_bad_setting_is_refused_by_name(name, value):
     with pytest.raises((TypeError, ValueError), match=name):

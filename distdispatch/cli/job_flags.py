@@ -36,8 +36,19 @@ class _MicroBatches(flags.ArgumentParser[Any], flags.ArgumentSerializer[Any]):
         return ",".join(f"{name}={rows}" for name, rows in pairs) or str(value)
 
 
-def _define_micro_batch(name: str, default: None, **options: Any) -> object:
-    return flags.DEFINE(_MicroBatches(), name, default, serializer=_MicroBatches(), **options)
+class _StepRange(flags.ArgumentParser[Any], flags.ArgumentSerializer[Any]):
+    def parse(self, argument: str) -> tuple[int, int]:
+        first, _, last = map(str.strip, argument.partition(":"))
+        if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last)):
+            raise ValueError("give a first and a last step, such as 10:20")
+        return int(first), int(last)
+
+    def serialize(self, value: tuple[int, int]) -> str:
+        return f"{value[0]}:{value[1]}"
+
+
+def _parsed_by(parser: _MicroBatches | _StepRange) -> _Define:
+    return functools.partial(flags.DEFINE, parser, serializer=parser)
 
 
 # How each field of Options is typed, and its line of help. The default is the field's.
@@ -52,8 +63,12 @@ OPTIONS: dict[str, tuple[_Define, str]] = {
     "keep": (_whole_number(1), "How many checkpoints to keep."),
     "picks_per_step": (_whole_number(1, 10**6), "How many picks make one update."),
     "combine": (_choice(COMBINES), "How the gradients of a step's picks are joined."),
-    "micro_batch": (_define_micro_batch, "The most rows on a device at once: N, or ENTRY=N,..."),
+    "micro_batch": (
+        _parsed_by(_MicroBatches()),
+        "The most rows on a device at once: N, or ENTRY=N,...",
+    ),
     "shard_optimizer": (flags.DEFINE_bool, "Keep each variable's optimizer state on one device."),
+    "profile": (_parsed_by(_StepRange()), "Record steps FIRST:LAST for TensorBoard's profiler."),
 }
 STEP_OPTIONS = [name for name in OPTIONS if name not in RUN_OPTIONS]
 _FLAG_NAMES = {"directory": "run_dir"}
@@ -114,6 +129,19 @@ def applied(job: Job, values: flags.FlagValues) -> Job:
         settings = {_VALIDATION_FIELDS[flag]: values[flag].value for flag in validating}
         given["validation"] = _validation(job, validating[0], settings)
     return with_options(_replaced(job, given), values)
+
+
+def check_profile(job: Job) -> None:
+    """Refuses a profile that could not be written, once the job's steps are known."""
+    if job.profile is None:
+        return
+    if job.directory is None:
+        raise UsageError("--profile writes into the run's directory. Give --run_dir.")
+    if job.steps is not None and job.profile[0] >= job.steps:
+        raise UsageError(
+            f"--profile starts at step {job.profile[0]}, and the run has only {job.steps} steps, "
+            "which count from 0."
+        )
 
 
 def _replaced(job: Job, fields: dict[str, Any]) -> Job:

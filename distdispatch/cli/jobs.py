@@ -78,6 +78,7 @@ class _Training:
             evaluation={} if held_out is None else trainer.evaluate(held_out),
             best=best,
             unvalidated_steps=trainer.step % job.validation.every if job.validation else 0,
+            seconds=report.seconds,
         )
 
 

@@ -19,7 +19,7 @@ from distdispatch.cli import (
 
 USAGE = f"distdispatch run [RECIPE] [flags]\n\n{recipe_lookup.RECIPES_HELP}"
 # These say where a run happens and how it is shown, so a replay leaves them to the user.
-_NOT_RECORDED = ("json", "verbose", *workers.NOT_RECORDED)
+_NOT_RECORDED = ("json", "verbose", "profile", *workers.NOT_RECORDED)
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -64,6 +64,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         if values.policy == "annealed":
             values.anneal_steps = vars(policy)["steps"]  # So that a longer replay anneals alike.
         job = dataclasses.replace(job, steps=steps, epochs=None, policy=policy)
+        job_flags.check_profile(job)
         outcome = jobs.run(job, strategy, _as_flagfile(values))
     if is_chief and values.json:
         print(json.dumps(outcome.for_json()))

@@ -11,7 +11,7 @@ from absl import flags
 
 from distdispatch.cli import parsing
 from distdispatch.cli.errors import UsageError, missing_path
-from distdispatch.cli.tables import print_table
+from distdispatch.cli.tables import milliseconds, print_table
 from distdispatch.text import for_json, listing, printable
 from distdispatch.training.reporting import log
 from distdispatch.training.reporting.standing import EntryStanding, Standing, is_run, read_standing
@@ -88,13 +88,13 @@ def _print_one(run: Standing) -> None:
         "planned": [_number(entry.planned_share, ".1%") for entry in entries],
         "actual": [_number(entry.actual_share, ".1%") for entry in entries],
         "epochs": [_number(entry.epochs, ",.1f") for entry in entries],
+        **{title: [milliseconds(e.seconds)[title] for e in entries] for title in milliseconds({})},
         "last loop": [_in_words(entry.metrics) for entry in entries],
         f"validation at {run.evaluation_step or 0:,}": [_in_words(e.evaluation) for e in entries],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
-    numeric = [
-        i for i, title in enumerate(columns) if title in ("picks", "planned", "actual", "epochs")
-    ]
+    numbers = ("picks", "planned", "actual", "epochs", *milliseconds({}))
+    numeric = [index for index, title in enumerate(columns) if title in numbers]
     if columns:
         print_table(list(columns), zip(*columns.values(), strict=True), numeric)
     pairs = sorted(
@@ -144,6 +144,7 @@ def _figures(entry: EntryStanding | None) -> dict[str, str]:
         "planned share": _number(entry.planned_share, ".1%"),
         "actual share": _number(entry.actual_share, ".1%"),
         "epochs": _number(entry.epochs, ",.1f"),
+        **milliseconds(entry.seconds),
         **_scalars(entry.metrics),
         **{f"validation {name}": text for name, text in _scalars(entry.evaluation).items()},
     }

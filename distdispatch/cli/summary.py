@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distdispatch import run_format
-from distdispatch.cli.tables import print_table
+from distdispatch.cli.tables import milliseconds, print_table
 from distdispatch.text import for_json, printable
 from distdispatch.training.reporting.report import Best, Metrics
 
@@ -19,6 +19,7 @@ class Results:
         metrics: The means over the last loop.
         evaluation: Of the `best` weights if there are any, and otherwise of the last ones.
         unvalidated_steps: The steps since the last validation, which cannot have become the best.
+        seconds: As in the last `Report`.
     """
 
     step: int
@@ -28,6 +29,7 @@ class Results:
     evaluation: Metrics = dataclasses.field(default_factory=dict)
     best: Best | None = None
     unvalidated_steps: int = 0
+    seconds: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,18 +60,21 @@ def show(outcome: Outcome) -> None:
     sections = {"last loop": results.metrics, evaluated: results.evaluation}
     sections = {title: section for title, section in sections.items() if section}
     picks = max(sum(results.counts.values()), 1)
+    times = list(milliseconds({})) if results.seconds else []
     rows = [
         [
             name,
             f"{results.counts.get(name, 0):,}",
             f"{results.planned_counts.get(name, 0) / picks:.1%}",
             f"{results.counts.get(name, 0) / picks:.1%}",
+            *(milliseconds(results.seconds.get(name, {}))[title] for title in times),
             *(_in_words(section.get(name, {})) for section in sections.values()),
         ]
         # A recipe that ranks its entries decides the order of the rows.
         for name in ({**results.evaluation, **results.counts})
     ]
-    print_table(["entry", "picks", "planned", "actual", *sections], rows, numeric=[1, 2, 3])
+    numbers = ["picks", "planned", "actual", *times]
+    print_table(["entry", *numbers, *sections], rows, numeric=range(1, len(numbers) + 1))
     if not best:
         return
     line = f"Best validation: {best['monitor']} {best['value']:.4g} at step {best['step']:,}"

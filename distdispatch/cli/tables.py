@@ -1,7 +1,7 @@
 """The table that every command prints."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console, JustifyMethod
 from rich.table import Table
@@ -27,3 +27,11 @@ def print_table(
         console.print(table)
     for line in captured.get().splitlines():
         print(line.rstrip())
+
+
+def milliseconds(seconds: Mapping[str, float]) -> dict[str, str]:
+    """Returns the cells for an entry's `Report.seconds`, by their titles."""
+    return {
+        f"{part} ms": f"{1000 * seconds[part]:,.2f}" if part in seconds else ""
+        for part in ("step", "input")
+    }

@@ -58,6 +58,7 @@ class OuterLoop:
                     CheckpointHook(self._checkpoints, self._checkpoint_every, self._stepper)
                 )
             stack.enter_context(signals.catching_signals(self._stopping.on_signal))
+            stack.enter_context(self._stepper.profiler.training_from(self._run_state.step))
             stack.enter_context(self._hooks.scheduled(hooks, progress, until_step))
             with contextlib.suppress(Cancelled):  # A signal came before the first step.
                 self._train_between_callbacks(until_step, callbacks)

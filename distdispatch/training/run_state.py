@@ -8,6 +8,7 @@ import numpy as np
 
 from distdispatch.policies.picker import Picker
 from distdispatch.step import outcome
+from distdispatch.training.loops import timing
 from distdispatch.training.loops.span import Span
 from distdispatch.training.reporting.report import Metrics
 
@@ -30,6 +31,8 @@ class RunState:
         self.summaries: dict[str, outcome.Summary] = {}
         self.gradient_norms: dict[str, float] = {}
         self.cosines: dict[str, dict[str, float]] = {}
+        self.seconds: dict[str, dict[str, float]] = {}
+        self.timed_picks: dict[str, float] = {}
         self._picker = picker
         self._counts = np.zeros(len(picker.names), np.int64)
         self._planned = np.zeros(len(picker.names))
@@ -67,6 +70,9 @@ class RunState:
         norms = {name: summary.gradient_norm for name, summary in found.items()}
         self.gradient_norms = {name: norm for name, norm in norms.items() if norm is not None}
         self.cosines = _mean_cosines(names, (gram for span in spans for gram in span.grams))
+        timed = timing.by_entry(one for span in spans for one in span.timings)
+        self.seconds = {names[pick]: timing.mean_seconds(own) for pick, own in timed.items()}
+        self.timed_picks = {names[pick]: float(len(own)) for pick, own in timed.items()}
 
     def get_state(self) -> Totals:
         return Totals(

@@ -24,7 +24,9 @@ from distdispatch.training import affinity, evaluation, predicting
 from distdispatch.training.changes import Changes
 from distdispatch.training.loops.graph import GraphLoop
 from distdispatch.training.loops.host import HostLoop
+from distdispatch.training.loops.profiling import Profiler
 from distdispatch.training.loops.span import Loop, Source, Span
+from distdispatch.training.loops.timing import SlowSources
 from distdispatch.training.reporting.report import Metrics
 from distdispatch.training.run_state import RunState
 
@@ -38,6 +40,7 @@ class Stepper:
         is_sound: False once a step has failed midway, after which nothing may be saved.
         seeds: For the draws that name no generator.
         averages: Swaps the optimizers' moving averages into the models.
+        profiler: Records the steps that the options name.
         on_step: Called on the steps' thread with the number of steps done.
         on_trace: Called with an entry's name before it is traced, and with None afterwards.
     """
@@ -59,6 +62,8 @@ class Stepper:
         with graphs.at_top_level(self._replicas.strategy), self._replicas.on(0):
             self.seeds = keras.random.SeedGenerator(picker.seed % (2**31 - 1))
         self.averages = Averages(tasks)
+        self.profiler = Profiler(options, is_chief=self._replicas.place[0] == 0)
+        self._slow_sources = SlowSources({i: streams[picker.names[i]] for i in picker.active})
         collectives = Collectives(self._replicas)
         self._context = Context(
             options, collectives, Parts(), self.seeds, lambda name: self.on_trace(name)
@@ -92,7 +97,10 @@ class Stepper:
                 entry.forget_metrics()
         while goes_on and state.step < stop:
             end = min(stop, self._picker.horizon(state.step) or stop)
-            span = Span(self._picker.names, state.step, end, self.on_step)
+            end = self.profiler.go_to(state.step, end)
+            span = Span(
+                self._picker.names, state.step, end, self.on_step, self.profiler.is_recording
+            )
             try:
                 self._loop.run(span)
             finally:
@@ -107,6 +115,7 @@ class Stepper:
         spans, self._spans = self._spans, []
         if self.is_sound:
             self._state.close_loop(spans, lambda name: self._entries[Mode.TRAIN][name].summarise)
+            self._slow_sources.add(timing for span in spans for timing in span.timings)
 
     def evaluate(
         self, streams: Mapping[str, Stream], cancelled: IsCancelled | None = None

@@ -69,6 +69,7 @@ class Trainer:
         micro_batch: The most rows that a device works on at once, or `{name: rows}`. It changes
             the memory and never the result.
         shard_optimizer: Whether each variable's optimizer state is on one device only.
+        profile: The first and the last step to record for TensorBoard's profiler, in `directory`.
         validation: When to validate, and which result is the best.
         init_from: Runs or weights files to load by name, unless `directory` has a checkpoint.
 
@@ -104,6 +105,7 @@ class Trainer:
         combine: Combine = Options.combine,
         micro_batch: int | Mapping[str, int] | None = Options.micro_batch,
         shard_optimizer: bool = Options.shard_optimizer,
+        profile: tuple[int, int] | None = Options.profile,
         validation: Validation | None = None,
         init_from: Sources | None = None,
     ) -> None:

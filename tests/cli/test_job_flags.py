@@ -32,7 +32,14 @@ def test_an_empty_run_dir_turns_saving_off():
 
 @pytest.mark.parametrize(
     "flag",
-    ["--epochs=1", "--init_from=a", "--eval_every=1", "--picks_per_step=2", "--combine=mean"],
+    [
+        "--epochs=1",
+        "--init_from=a",
+        "--eval_every=1",
+        "--picks_per_step=2",
+        "--combine=mean",
+        "--profile=1:2",
+    ],
 )
 def test_a_flag_for_training_is_refused_on_a_job_that_calls(flag):
     with pytest.raises(UsageError, match=f"{flag[2:].split('=')[0]}.* needs a job that trains"):

@@ -139,7 +139,11 @@ def test_a_run_ends_on_its_best_weights_and_resumes_from_its_last(cli, tmp_path)
     assert first["step"] == 8 and first["best"] == {"step": 4, "monitor": "loss", "value": 0}
     assert first["eval"] == {"a": {"loss": 0, "weight": 1}}
     assert cli(*command, "--steps=8", "--json").json["eval"] == first["eval"]
-    shown = cli(*command, "--steps=11").out
+    shown = cli(*command, "--steps=11", "--profile=9:9").out
+    assert "step ms" in shown and list(
+        tmp_path.glob("run/tensorboard/plugins/profile/*/*.xplane.pb")
+    )
+    assert "profile" not in (tmp_path / "run/run.flags").read_text()
     assert "evaluation at step 4" in shown and "loss 0, weight 1" in shown
     assert "The last 1 step(s) were not validated" in shown
     losses = [line["metrics"]["a"]["loss"] for line in logged(tmp_path / "run")]
@@ -151,3 +155,17 @@ def test_a_run_without_a_best_ends_on_its_last_weights(cli, tmp_path):
     (tmp_path / "overfits.py").write_text(OVERFITS)
     found = cli("overfits.py:job", "--steps=8", "--eval_every=9", "--json").json
     assert found["best"] is None and found["eval"] == {"a": {"loss": 1, "weight": 2}}
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("--profile=5", "such as 10:20"),
+        ("--profile=5:4", "such as 10:20"),
+        ("--profile=1:2", "Give --run_dir"),
+        ("--profile=8:9 --steps=8 --run_dir=run", "only 8 steps"),
+    ],
+)
+def test_a_profile_that_could_not_be_written_is_refused(cli, tmp_path, given, cause):
+    (tmp_path / "overfits.py").write_text(OVERFITS)
+    assert cause in cli("overfits.py:job", *given.split(), status=2).err

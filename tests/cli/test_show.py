@@ -22,6 +22,7 @@ FIRST = {
     "evaluation": {"a": {"loss": 2.5, "accuracy": 0.875}},
     "best": {"step": 10, "monitor": "a/accuracy", "value": 0.875},
     "cosines": {"a": {"b": -0.25}, "b": {"a": -0.25}},
+    "seconds": {"b": {"step": 1.5, "input": 0.00025}},
 }
 LATER = [
     {
@@ -64,7 +65,10 @@ def test_each_figure_is_the_last_that_was_logged(cli, tmp_path):
     assert (a["picks"], a["planned_share"], a["actual_share"], a["epochs"]) == (32, 0.75, 0.8, 2.5)
     assert a["metrics"] == {"loss": 1} and a["evaluation"] == FIRST["evaluation"]["a"]
     assert b["metrics"] == FIRST["metrics"]["b"] and b["epochs"] is None
+    assert (a["seconds"], b["seconds"]) == ({}, FIRST["seconds"]["b"])
     shown = cli("show", "run/metrics.jsonl").out
+    assert "step ms input ms" in " ".join(shown.split())
+    assert "20.0% 1,500.00 0.25 loss 3" in " ".join(shown.split())
     assert "best step 10" in shown and "a and b -0.25" in shown
     assert "a 32 75.0% 80.0% 2.5 loss 1 loss 2.5, accuracy 0.875" in " ".join(shown.split())
 

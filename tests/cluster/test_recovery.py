@@ -44,7 +44,7 @@ def weights_and_log(folder):
     checkpoint = run_format.Checkpoint(run_format.list_checkpoints(folder / "run")[0])
     arrays = [checkpoint.array(i).tobytes() for i in range(len(checkpoint.manifest["variables"]))]
     lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
-    return arrays, [line | {"time": None, "steps_per_second": None} for line in lines]
+    return arrays, [line | dict.fromkeys(["time", "steps_per_second", "seconds"]) for line in lines]
 
 
 @pytest.fixture(scope="module")

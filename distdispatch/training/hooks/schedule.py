@@ -71,7 +71,10 @@ class Schedule:
         state, start, counts = self._state, self._step, self._counts
         self._step, self._counts = state.step, state.counts
         means = Means(
-            metrics=state.metrics, gradient_norms=state.gradient_norms, cosines=state.cosines
+            metrics=state.metrics,
+            gradient_norms=state.gradient_norms,
+            cosines=state.cosines,
+            seconds=state.seconds,
         )
         picks = {entry: float(self._counts[entry] - counts[entry]) for entry in state.metrics}
         steps = state.step - start
@@ -79,6 +82,7 @@ class Schedule:
             means=means,
             rows={entry: summary.rows for entry, summary in state.summaries.items()},
             picks=picks,
+            timed_picks=state.timed_picks,
             metric_states={e: summary.metric_state for e, summary in state.summaries.items()},
             steps=steps,
             seconds=seconds,

@@ -18,6 +18,7 @@ class Means(TypedDict):
     metrics: Metrics
     gradient_norms: dict[str, float]
     cosines: dict[str, dict[str, float]]
+    seconds: dict[str, dict[str, float]]
 
 
 class Window(TypedDict):
@@ -29,14 +30,17 @@ class Window(TypedDict):
     means: Means
     rows: Amounts
     picks: Amounts
+    timed_picks: Amounts
     metric_states: dict[str, list[np.ndarray]]
     steps: int
     seconds: float
 
 
 def empty() -> Window:
-    means = Means(metrics={}, gradient_norms={}, cosines={})
-    return Window(means=means, rows={}, picks={}, metric_states={}, steps=0, seconds=0.0)
+    means = Means(metrics={}, gradient_norms={}, cosines={}, seconds={})
+    return Window(
+        means=means, rows={}, picks={}, timed_picks={}, metric_states={}, steps=0, seconds=0.0
+    )
 
 
 def joined(first: Window, second: Window, summaries: Mapping[str, Summary]) -> Window:
@@ -44,10 +48,12 @@ def joined(first: Window, second: Window, summaries: Mapping[str, Summary]) -> W
     old, new = first["means"], second["means"]
     rows, by_rows = _added(first["rows"], second["rows"])
     picks, by_picks = _added(first["picks"], second["picks"])
+    timed_picks, by_timed_picks = _added(first["timed_picks"], second["timed_picks"])
     means = Means(
         metrics=_by_entry(old["metrics"], new["metrics"], by_rows),
         gradient_norms=_by_entry(old["gradient_norms"], new["gradient_norms"], by_picks),
         cosines=_by_entry(old["cosines"], new["cosines"], by_picks),
+        seconds=_by_entry(old["seconds"], new["seconds"], by_timed_picks),
     )
     states = first["metric_states"] | second["metric_states"]
     for entry in filter(old["metrics"].__contains__, summaries):
@@ -64,6 +70,7 @@ def joined(first: Window, second: Window, summaries: Mapping[str, Summary]) -> W
         means=means,
         rows=rows,
         picks=picks,
+        timed_picks=timed_picks,
         metric_states=states,
         steps=first["steps"] + second["steps"],
         seconds=first["seconds"] + second["seconds"],

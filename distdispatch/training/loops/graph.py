@@ -1,5 +1,6 @@
 """Consecutive steps inside the graph, for a few entries that all read from tf.data."""
 
+import contextlib
 import functools
 import math
 import time
@@ -12,19 +13,23 @@ import tensorflow as tf
 from distdispatch.data.dataset_stream import DatasetStream, states_shapes
 from distdispatch.devices.batches import on_host
 from distdispatch.engines import switch
-from distdispatch.engines.tracing import Trace
+from distdispatch.engines.tracing import Trace, tensors_in
 from distdispatch.policies.picker import Picker
 from distdispatch.step import outcome
 from distdispatch.step.context import Context
 from distdispatch.step.entry import Work
 from distdispatch.step.memory import OutOfMemoryError
 from distdispatch.step.step import Step
+from distdispatch.training.loops.profiling import named_step
 from distdispatch.training.loops.span import Loop, Source, Span
+from distdispatch.training.loops.timing import Timing
 
 # A switch visits every branch, if only to skip it, so past so many the host is faster.
 _MOST_BRANCHES = 12
 _MOST_STEPS_PER_CALL = 1024
 _SECONDS_PER_CALL = 0.2  # The progress bar learns of steps only when a call returns.
+
+_Ran = tuple[tf.Tensor, tf.Tensor]  # A step's outcome, and when its batch had come.
 
 
 class GraphLoop:
@@ -44,9 +49,13 @@ class GraphLoop:
         self._updates = {i: not entry.task.runs_own_step() for i, entry in self._entries.items()}
         self._untried = set(sources)
         self._steps_per_call = 1
+        self._has_clock = True
         with on_host():
             self._stopping = tf.Variable(False, trainable=False)
             self._done = tf.Variable(0, trainable=False)
+            # When each step began, had its batch, and ended.
+            moments = tf.zeros([_MOST_STEPS_PER_CALL, 3], tf.float64)
+            self._moments = tf.Variable(moments, trainable=False)
 
     @staticmethod
     def can_run(sources: Mapping[int, Source], context: Context) -> bool:
@@ -70,8 +79,11 @@ class GraphLoop:
     def run(self, span: Span) -> None:
         if any(stream.has_waiting for stream in self._streams.values()):
             return self._host.run(span)
+        self._check_clock()
+        is_new = "_loop" not in vars(self)
         trace, outcomes = self._loop
-        wanted = self._picker.picks(span.start, min(span.stop - span.start, self._steps_per_call))
+        most = 1 if span.is_profiled else self._steps_per_call  # Only a call can have a name.
+        wanted = self._picker.picks(span.start, min(span.stop - span.start, most))
         # An entry's first step may not fit. It begins a call, so that it can be undone.
         wanted = wanted[: next((i for i, p in enumerate(wanted) if i and p in self._untried), None)]
         picks = wanted[: self._steps_with_data(wanted)]
@@ -79,7 +91,8 @@ class GraphLoop:
         before = self._step.snapshots(first)
         failure, began = None, time.perf_counter()
         span.is_sound = False
-        with on_host():
+        name = named_step([span.names[wanted[0]]], span.start) if span.is_profiled else None
+        with on_host(), name or contextlib.nullcontext():
             try:
                 trace.run_flat([tf.constant(picks)])
             except tf.errors.OpError as error:
@@ -87,7 +100,10 @@ class GraphLoop:
             # The results are in variables, so the finished steps are known even after an error.
             done, finished = int(self._done.numpy()), outcomes.numpy()
         span.is_sound = failure is None
-        pace = done * _SECONDS_PER_CALL / (time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        is_new |= wanted[0] in self._untried
+        span.timings += self._timings(picks[:done].tolist(), seconds, is_new)
+        pace = done * _SECONDS_PER_CALL / seconds
         self._steps_per_call = int(np.clip(pace, 1, _MOST_STEPS_PER_CALL))
         self._step.count(sum(self._updates[pick] for pick in picks[:done].tolist()))
         for pick, result in zip(picks[:done].tolist(), finished, strict=False):
@@ -111,6 +127,29 @@ class GraphLoop:
         for stream in streams or [s for s in self._streams.values() if s.has_waiting]:
             stream.rewind()
             vars(self).pop("_loop", None)  # It reads from the iterator that has been dropped.
+
+    def _check_clock(self) -> None:
+        """Under op determinism, which may be enabled at any time, no op may tell the time."""
+        if self._has_clock:
+            try:
+                with on_host():
+                    tf.timestamp()
+            except tf.errors.FailedPreconditionError:
+                self._has_clock = False
+                vars(self).pop("_loop", None)
+
+    def _now(self, after: object) -> tf.Tensor:
+        with tf.control_dependencies(tensors_in(after)):
+            return tf.timestamp() if self._has_clock else tf.zeros([], tf.float64)
+
+    def _timings(self, picks: list[int], seconds: float, is_new: bool) -> list[Timing]:
+        """Takes the steps of a call that took `seconds`. `is_new` leaves out the first."""
+        if not self._has_clock:
+            return [] if is_new else [(pick, seconds / len(picks), None) for pick in picks]
+        with on_host():
+            # The clock is the calendar's, which may be set back.
+            waits, steps = np.diff(self._moments.numpy()[: len(picks)]).clip(0).T.tolist()
+        return list(zip(picks, steps, waits, strict=True))[is_new:]
 
     def _work(self, pick: int) -> Work:
         """Stands for a pick whose batch is read inside the graph."""
@@ -142,23 +181,29 @@ class GraphLoop:
         for stream in self._streams.values():
             stream.open()
 
-        def branch(index: int) -> tf.Tensor:
+        def branch(index: int) -> _Ran:
             with on_host():
                 batch = self._streams[index].next_in_graph()
+                has_batch = self._now(after=batch)
                 result = self._step.call_in_graph(Work(variants[index], batch))
-                return tf.pad(result, [[0, width - result.shape[0]]])
+                return tf.pad(result, [[0, width - result.shape[0]]]), has_batch
 
-        def step(pick: tf.Tensor) -> tf.Tensor:
+        def step(pick: tf.Tensor) -> _Ran:
             return switch.switch(pick, {i: functools.partial(branch, i) for i in variants})
 
         loop = functools.partial(self._repeat, step, outcomes)
         return Trace(loop, (tf.TensorSpec([None], tf.int32),)), outcomes
 
     def _repeat(
-        self, step: Callable[[tf.Tensor], tf.Tensor], outcomes: tf.Variable, picks: tf.Tensor
+        self, step: Callable[[tf.Tensor], _Ran], outcomes: tf.Variable, picks: tf.Tensor
     ) -> None:
         def advance(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            result = step(picks[done])
+            began = self._now(after=done)
+            with tf.control_dependencies([began]):
+                result, has_batch = step(picks[done])
+            if self._has_clock:
+                moments = tf.stack([began, has_batch, self._now(after=result)])
+                self._moments.scatter_update(tf.IndexedSlices(moments, done))
             outcomes.scatter_update(tf.IndexedSlices(result, done))
             with tf.control_dependencies([result]):
                 self._done.assign(done + 1, read_value=False)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +18,12 @@ from distdispatch.devices.cluster.messages import Exchange, fingerprint
 from distdispatch.engines.py_function import PyFunctionEngine
 from distdispatch.policies.picker import Picker
 from distdispatch.step.context import Context
-from distdispatch.step.entry import Work
+from distdispatch.step.entry import Variant, Work
 from distdispatch.step.memory import OutOfMemoryError
 from distdispatch.step.step import Result, Step
+from distdispatch.training.loops.profiling import named_step
 from distdispatch.training.loops.span import Source, Span
+from distdispatch.training.loops.timing import StepClock
 
 # In place of the entry whose source has ended: all have a batch, or a wait for one was given up.
 _NONE_ENDED, _GAVE_UP = -2, -1
@@ -50,12 +53,17 @@ class HostLoop:
         self._reader = ThreadPoolExecutor(1, "distdispatch-outcomes")
         self._unread: collections.deque[Callable[[], None]] = collections.deque()
         self._fingerprints: dict[str, int] = {}
+        self._clock = StepClock()
+        self._have_run: set[Variant] = set()
 
     def set_stopping(self, stopping: bool) -> None:
         self._stopping = stopping
 
     def run(self, span: Span) -> None:
-        advance = functools.partial(self._advance, span)
+        advance = functools.partial(
+            self._advance_named if span.is_profiled else self._advance, span
+        )
+        self._clock = StepClock()
 
         def advance_on_host() -> bool:
             with on_host():  # On a py_function's thread, ops without a device land on GPU:0.
@@ -80,6 +88,11 @@ class HostLoop:
         self._exchange.require_same_batches(self._fingerprints)
         self._fingerprints.clear()
 
+    def _advance_named(self, span: Span) -> bool:
+        number = span.step + len(self._unread)
+        with named_step([span.names[pick] for pick in self._picker.picks_at(number)], number):
+            return self._advance(span)
+
     def _advance(self, span: Span) -> bool:
         """Does one step, and returns whether another is to follow."""
         in_cluster = self._replicas.in_cluster
@@ -89,13 +102,14 @@ class HostLoop:
         number = span.step + len(self._unread)
         picks = self._picker.picks_at(number)
         batches: list[Batch] = []
-        launch = None
+        launch, reads = None, [time.perf_counter()]
         try:
-            ended = self._read(picks, batches)
+            ended = self._read(picks, batches, reads)
             if in_cluster:
                 ended = self._agree(span, number, picks, batches, ended)
             if ended == _NONE_ENDED:
-                launch = self._step.prepare(list(map(self._work, picks, batches)), number)
+                works = list(map(self._work, picks, batches))
+                launch = self._step.prepare(works, number)
         finally:
             if launch is None:
                 self._put_back(picks, batches)
@@ -115,11 +129,13 @@ class HostLoop:
                 span.is_sound = True
             raise
         span.is_sound = True
-        self._add(span, picks, result)
+        known = len(self._have_run)
+        self._have_run.update([work.variant for work in works])
+        self._add(span, picks, result, reads, is_timed=len(self._have_run) == known)
         return not is_last
 
-    def _read(self, picks: Sequence[int], batches: list[Batch]) -> int:
-        """Adds a batch for each pick, up to the entry that has none, which it returns."""
+    def _read(self, picks: Sequence[int], batches: list[Batch], reads: list[float]) -> int:
+        """Adds each pick's batch and when it came, up to the entry with none, which it returns."""
         for pick in picks:
             entry, stream = self._sources[pick]
             read = stream.next_flat if states_shapes(stream) else stream.next
@@ -133,19 +149,28 @@ class HostLoop:
             if batch is None:
                 return pick
             batches.append(batch)
+            reads.append(time.perf_counter())
         return _NONE_ENDED
 
     def _work(self, pick: int, batch: Batch) -> Work:
         entry, stream = self._sources[pick]
         return entry.work(batch, stream.signature)
 
-    def _add(self, span: Span, picks: Sequence[int], result: Result) -> None:
+    def _add(
+        self, span: Span, picks: Sequence[int], result: Result, reads: list[float], is_timed: bool
+    ) -> None:
+        def add(outcomes: list[np.ndarray], end: float) -> None:
+            timings = self._clock.timings(picks, reads, end)
+            span.add(picks, outcomes, result.gram)
+            if is_timed:
+                span.timings += timings
+
         if not self._replicas.on_gpus:
-            span.add(picks, _read_all(result.tensors), result.gram)
+            add(*_read_all(result.tensors))
             return
         # A read waits for all that was launched before it, so it is asked for at once.
         outcomes = self._reader.submit(_read_all, result.tensors)
-        self._unread.append(lambda: span.add(picks, outcomes.result(), result.gram))
+        self._unread.append(lambda: add(*outcomes.result()))
         self._finish(span, leave=1)
 
     def _finish(self, span: Span, leave: int) -> None:
@@ -203,5 +228,6 @@ class HostLoop:
         self._needs_tracing = False
 
 
-def _read_all(tensors: Sequence[tf.Tensor]) -> list[np.ndarray]:
-    return [tensor.numpy() for tensor in tensors]
+def _read_all(tensors: Sequence[tf.Tensor]) -> tuple[list[np.ndarray], float]:
+    """Returns the values, and when they had come."""
+    return [tensor.numpy() for tensor in tensors], time.perf_counter()

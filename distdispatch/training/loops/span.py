@@ -10,6 +10,7 @@ import numpy as np
 from distdispatch.data.stream import Stream
 from distdispatch.step import outcome
 from distdispatch.step.entry import Entry
+from distdispatch.training.loops.timing import Timing
 
 
 class Source(NamedTuple):
@@ -26,10 +27,12 @@ class Span:
     Attributes:
         names: The entries' names, by index.
         on_step: Called with the number of steps done, after each.
+        is_profiled: Whether the profiler is recording, so that each step needs its name.
         step: The number of the first step that has not finished.
         picks: The picks of the finished steps, flat.
         outcomes: One for each of `picks`.
         grams: A step's picks and the Gram matrix of their gradients, where it was computed.
+        timings: For the picks of the steps that traced nothing and were no entry's first.
         exhausted: The entry whose source ended the span.
         is_sound: False once a step has begun and failed, so that the state cannot be trusted.
     """
@@ -38,10 +41,12 @@ class Span:
     start: int
     stop: int
     on_step: Callable[[int], None]
+    is_profiled: bool = False
     step: int = dataclasses.field(init=False)
     picks: list[int] = dataclasses.field(default_factory=list)
     outcomes: list[np.ndarray] = dataclasses.field(default_factory=list)
     grams: list[tuple[Sequence[int], np.ndarray]] = dataclasses.field(default_factory=list)
+    timings: list[Timing] = dataclasses.field(default_factory=list)
     exhausted: int | None = None
     was_stopped: bool = False
     is_sound: bool = True

@@ -67,6 +67,8 @@ def _figures(report: Report, name: str) -> Iterator[tuple[str, object]]:
             yield from ((f"update/learning_rate/{_tag(part)}", r) for part, r in rate.items())
         else:
             yield "update/learning_rate", rate
+    for part, seconds in report.seconds.get(name, {}).items():
+        yield f"seconds/{part}", seconds
     cosines = {other: c for other, c in report.cosines.get(name, {}).items() if other != name}
     if cosines:
         yield "update/mean_cosine", statistics.fmean(cosines.values())

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, NotRequired, TypedDict
 import msgspec
 
 from distdispatch import atomic
-from distdispatch.run_format import Count, StoredMetrics
+from distdispatch.run_format import TENSORBOARD, Count, StoredMetrics
 from distdispatch.text import for_json
 from distdispatch.training.reporting.report import Best, Report
 
@@ -23,7 +23,15 @@ NAME = "metrics.jsonl"
 
 _logger = logging.getLogger("distdispatch")
 _TAIL_BYTES = 1 << 16
-_WHERE_KNOWN = ("evaluation", "best", "epochs", "learning_rates", "gradient_norms", "cosines")
+_WHERE_KNOWN = (
+    "evaluation",
+    "best",
+    "epochs",
+    "learning_rates",
+    "gradient_norms",
+    "cosines",
+    "seconds",
+)
 
 
 class Line(TypedDict):
@@ -41,6 +49,7 @@ class Line(TypedDict):
     learning_rates: NotRequired[dict[str, float | dict[str, float | None] | None]]
     gradient_norms: NotRequired[dict[str, float | None]]
     cosines: NotRequired[dict[str, dict[str, float | None]]]
+    seconds: NotRequired[dict[str, dict[str, float]]]
 
 
 class History:
@@ -60,7 +69,7 @@ class History:
         if not is_current and importlib.util.find_spec("tensorboard"):
             from distdispatch.training.reporting import board
 
-            self._board = board.Board(self._directory / "tensorboard", step)
+            self._board = board.Board(self._directory / TENSORBOARD, step)
 
     def add(self, report: Report, planned: Mapping[str, float], steps_per_second: float) -> None:
         line = {

@@ -29,6 +29,9 @@ class Report:
         gradient_norms: The mean norm of each entry's gradient over the last loop.
         cosines: `{entry: {entry: mean cosine}}` between gradients, where `combine` compares them.
         best: The `step`, `monitor` and `value` of the best validation so far.
+        seconds: `{entry: {"step": ..., "input": ...}}`: the mean time of a pick over the last loop,
+            and apart from it the wait for its batch. A step that traces, or is an entry's first,
+            does not count. Reports that differ only in this are equal.
     """
 
     step: int
@@ -40,3 +43,4 @@ class Report:
     gradient_norms: dict[str, float] = dataclasses.field(default_factory=dict)
     cosines: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     best: Best | None = None
+    seconds: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict, compare=False)

@@ -24,6 +24,7 @@ class EntryStanding:
     epochs: float | None
     learning_rate: float | dict[str, float | None] | None
     gradient_norm: float | None
+    seconds: dict[str, float]
     metrics: dict[str, object]
     evaluation: dict[str, object]
 
@@ -58,11 +59,13 @@ def read_standing(directory: Path, lines: Iterable[log.Line]) -> Standing:
     evaluation: Metrics = {}
     norms: dict[str, float | None] = {}
     cosines: dict[str, dict[str, float | None]] = {}
+    seconds: dict[str, dict[str, float]] = {}
     speeds: collections.deque[float] = collections.deque(maxlen=_LOOPS_FOR_SPEED)
     evaluation_step = best = None
     for last in lines:
         metrics |= last["metrics"]
         norms |= last.get("gradient_norms", {})
+        seconds |= last.get("seconds", {})
         best = last.get("best", best)
         for name, others in last.get("cosines", {}).items():
             cosines.setdefault(name, {}).update(others)
@@ -80,6 +83,7 @@ def read_standing(directory: Path, lines: Iterable[log.Line]) -> Standing:
             epochs=last.get("epochs", {}).get(name),
             learning_rate=last.get("learning_rates", {}).get(name),
             gradient_norm=norms.get(name),
+            seconds=seconds.get(name, {}),
             metrics=metrics.get(name, {}),
             evaluation=evaluation.get(name, {}),
         )

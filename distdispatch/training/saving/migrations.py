@@ -111,7 +111,8 @@ def _from_2(manifest: Manifest, file: run_format.Checkpoint) -> None:
             state["record"]["state"] = position
     windows, validation = hooks.pop("windows"), hooks.pop("validation", None)
     for window in windows.values():
-        window["metric_states"] = {}
+        window.update(metric_states={}, timed_picks={})
+        window["means"]["seconds"] = {}
     for name, callback in hooks.items():
         indices = [i for i, r in enumerate(records) if r["key"].startswith(f"callback/{name}/")]
         if indices:

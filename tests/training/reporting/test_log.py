@@ -17,6 +17,7 @@ FIGURES = {
     "learning_rates": {"a/b": {"trunk": 0.125, "heads": 0.5}, "c": 0.25},
     "gradient_norms": {"a/b": 3.0},
     "cosines": {"a/b": {"c": -0.5}, "c": {"a/b": -0.5}},
+    "seconds": {"c": {"step": 0.5, "input": 0.25}},
 }
 
 
@@ -57,6 +58,8 @@ def test_tensorboard_gets_each_scalar_and_forgets_the_steps_that_a_resume_repeat
         "c/update/learning_rate": 0.25,
         "c/update/mean_cosine": -0.5,
         "c/cosine/a%2Fb": -0.5,
+        "c/seconds/step": 0.5,
+        "c/seconds/input": 0.25,
     }
     for tag, value in expected.items():
         assert [(e.step, e.value) for e in board.Scalars(tag)] == [(10, value), (20, value)]
