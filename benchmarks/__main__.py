@@ -7,7 +7,9 @@ NAMES = (
     "calls",
     "steps",
     "startup",
-    "losses",
+    "cuts",
+    "memory",
+    "patches",
     "soak",
     "threads",
     "fusing",
@@ -16,12 +18,11 @@ NAMES = (
     "cluster_soak",
     "checkpoints",
     "kills",
-    "reading",
     "records",
     "picks",
     "surgery",
 )
-NEED_DATA = ("text",)  # These run only when they are named.
+NEED_DATA = ("text", "versus")  # These run only when they are named.
 
 named, flags = sys.argv[1:2], sys.argv[2:]
 if named and named[0] not in NAMES + NEED_DATA:

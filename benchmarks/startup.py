@@ -1,6 +1,7 @@
 """Processor time and memory up to the first steps of a transformer, beside Keras's `fit`."""
 
 import argparse
+import statistics
 
 from benchmarks.measuring import figures_from, machine
 
@@ -20,6 +21,7 @@ def main() -> None:
     parser.add_argument("--devices", default="1,2,8", help="the device counts to try")
     parser.add_argument("--contenders", default="ours,fit")
     parser.add_argument("--entries", type=int, default=max(ENTRIES), help="the most to try")
+    parser.add_argument("--runs", type=int, default=3, help="each figure is their median")
     options = parser.parse_args()
     counts = [count for count in ENTRIES if count <= options.entries]
     print(f"{machine()}. Processor seconds, and MB added, until so many entries have stepped.\n")
@@ -29,7 +31,7 @@ def main() -> None:
     found: dict[tuple[str, int], Figures] = {}
     for devices in map(int, options.devices.split(",")):
         for name in options.contenders.split(","):
-            figures = found[name, devices] = _measure(name, devices, counts)
+            figures = found[name, devices] = _measure(name, devices, counts, options.runs)
             cells = " | ".join(_cells(figures, count) for count in counts)
             print(f"| {devices} | {name} | {cells} | {figures['step'] * 1e3:,.0f} |", flush=True)
     print("\n| On 8 devices | Against | Ratio | Target |\n" + "|---" * 4 + "|")
@@ -40,8 +42,10 @@ def main() -> None:
             print(f"| {title} | {other[0]} on {other[1]} | {value:.2f} | {most}{verdict} |")
 
 
-def _measure(name: str, devices: int, counts: list[int]) -> Figures:
-    return figures_from("benchmarks.startup_process", name, str(devices), *map(str, counts))
+def _measure(name: str, devices: int, counts: list[int], runs: int) -> Figures:
+    arguments = name, str(devices), *map(str, counts)
+    found = [figures_from("benchmarks.startup_process", *arguments) for _ in range(runs)]
+    return {key: statistics.median(figures[key] for figures in found) for key in found[0]}
 
 
 def _cells(figures: Figures, entries: int) -> str:

@@ -29,28 +29,28 @@ _PER_ROW_IN_KERAS = (
 )
 
 
-def per_row(thing: _Thing) -> _Thing:
+def per_row(loss: _Thing) -> _Thing:
     """Declares that code needs no other row than its own, and returns it.
 
     Each device then runs it on its own shard. The declaration is trusted; `distdispatch check`
     tests it. A `BatchNormalization` takes its statistics from the shard alone.
 
     Args:
-        thing: A layer or a model, a loss, a metric whose states add up, or an Objective's
+        loss: A loss, a layer or a model, a metric whose states add up, or an Objective's
             `loss_fn`. The loss of a model's own `train_step` must be a mean over the rows.
 
     Raises:
-        TypeError: `thing` cannot be called.
+        TypeError: `loss` cannot be called.
 
     Example:
         >>> norm = dd.per_row(keras.layers.BatchNormalization())
     """
-    if not callable(thing):
-        raise TypeError(f"per_row takes a layer, a loss, a metric or a function; got {thing!r}.")
-    if inspect.ismethod(thing):  # A bound method takes no attributes.
-        thing = functools.update_wrapper(functools.partial(thing), thing)
-    setattr(thing, PER_ROW, True)
-    return thing
+    if not callable(loss):
+        raise TypeError(f"per_row takes a layer, a loss, a metric or a function; got {loss!r}.")
+    if inspect.ismethod(loss):  # A bound method takes no attributes.
+        loss = functools.update_wrapper(functools.partial(loss), loss)
+    setattr(loss, PER_ROW, True)
+    return loss
 
 
 def whole_batch(nest: _Thing) -> _Thing:

@@ -22,7 +22,7 @@ def job():
     middle = getattr(keras.layers, NORM.value)
     registry = dd.Registry()
     registry.add("plain", heads(names="a")["a"])
-    registry.add("normed", heads(names="a", middle=lambda: [middle()])["a"])
+    registry.add("normed", heads(names="a", middle=lambda: [dd.per_row(middle())])["a"])
     registry.add("unused", heads(names="a")["a"], weight=0)
     return dd.Job(registry, {"plain": [arrays()], "normed": [arrays()]}, train=True)
 """
@@ -40,7 +40,7 @@ def test_a_recipe_that_differs_fails_with_a_row_per_entry_and_the_cause(cli, rec
     done = cli("check", recipe, "--norm=BatchNormalization", "--steps=1", status=1)
     rows = [line.split()[:2] for line in done.out.splitlines()]
     assert ["plain", "same"] in rows and ["normed", "differs"] in rows
-    assert "unused" not in done.out and "synchronized=True" in done.out
+    assert "unused" not in done.out and "is declared per_row" in done.out
     assert "'normed' did not train as on one" in done.err and "Traceback" not in done.err
 
 
@@ -57,6 +57,16 @@ def test_json_is_all_that_is_printed(cli, recipe, norm):
     )
 
 
+@pytest.mark.parametrize(
+    "text, value", [("2", 2), ("plain=2, normed=3", {"plain": 2, "normed": 3})]
+)
+def test_micro_batch_is_a_number_or_one_for_each_entry(cli, recipe, monkeypatch, text, value):
+    seen = {}
+    monkeypatch.setattr(comparison, "compare", lambda build, *_: seen.update(job=build()) or {})
+    cli("check", recipe, f"--micro_batch={text}", "--shard_optimizer")
+    assert (seen["job"].micro_batch, seen["job"].shard_optimizer) == (value, True)
+
+
 def test_the_flags_for_a_step_reach_the_job_that_is_compared(cli, recipe, monkeypatch):
     seen = {}
     monkeypatch.setattr(comparison, "compare", lambda build, *_: seen.update(job=build()) or {})
@@ -69,6 +79,7 @@ def test_the_flags_for_a_step_reach_the_job_that_is_compared(cli, recipe, monkey
     [
         (["--devices=1"], 2, "--split_gpus=2"),
         (["--steps=0"], 2, "--steps"),
+        (["--micro_batch=many"], 2, "such as 16"),
         (["digits", "--fair"], 2, "no flag --fair"),
         (["digit"], 2, "Did you mean 'digits'"),
         (["functions"], 1, "does not train"),

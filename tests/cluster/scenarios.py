@@ -59,7 +59,7 @@ def dropout_masks(strategy):
         table, dropout = tf.Variable(tf.zeros((rows, 64))), keras.layers.Dropout(0.5, seed=1)
         objective = dd.Objective(
             lambda ids: tf.reduce_sum(
-                dropout(tf.ones((1, 64)), training=True) * tf.gather(table, ids), 1
+                dropout(tf.ones((tf.size(ids), 64)), training=True) * tf.gather(table, ids), 1
             ),
             trains=table,
             optimizer=keras.optimizers.SGD(1.0),

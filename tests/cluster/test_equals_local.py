@@ -78,7 +78,7 @@ def test_workers_keep_equal_weights_seeds_and_statistics(cluster):
     chief, *others = (worker["state"] for worker in cluster.workers)
     for state in others:
         assert_identical(state, chief)
-    assert_close(chief, scenarios.state_after_draws_and_statistics(strategy_of(cluster.count)))
+    assert_close(chief, scenarios.state_after_draws_and_statistics(strategy_of(1)))
 
 
 def test_own_shards_resume_exactly_and_evaluate_every_example_once(cluster):

@@ -1,5 +1,6 @@
 """The comparison passes what is exact, and names what is not."""
 
+import functools
 import logging
 
 import keras
@@ -54,38 +55,38 @@ class Counter(layers.Layer):
         return x
 
 
-def own_step(divisor):
+def own_step(reduce, declare=lambda model: model):
     class Own(keras.Sequential):
         def train_step(self, batch):
             with tf.GradientTape() as tape:
-                loss = tf.reduce_mean((self(batch[0]) - batch[1]) ** 2) / divisor()
+                loss = reduce((self(batch[0]) - batch[1]) ** 2)
             self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
             return {"loss": loss}
 
     def build():
-        model = Own([keras.Input((3,)), layers.Dense(1, name="only")])
+        model = declare(Own([keras.Input((3,)), layers.Dense(1, name="only")], name="own"))
         model.compile("adam")
         return dd.Job({"a": model}, [arrays(rows=8)], train=True)
 
     return build
 
 
-def test_random_draws_alone_are_no_difference_and_are_random_again_afterwards():
+def test_random_draws_are_compared_too():
     noisy = tf.function(lambda x: tf.nn.dropout(x, 0.5))
 
     def middle():
         return [layers.Dropout(0.6), layers.GaussianNoise(1.0), layers.Lambda(noisy, (4,))]
 
     check(job_with(middle))
-    with dd.mirrored_strategy(["CPU:0"]).scope():
-        assert len(np.unique(tf.function(lambda: noisy(tf.ones(64)))())) == 2
 
 
 @pytest.mark.slow
 def test_only_the_entry_at_fault_is_named_although_all_share_a_trunk(caplog):
     def build():
         models = heads("adam", middle=lambda: [layers.Dropout(0.5)])
-        centred = layers.Dense(1, name="last")(Centre(name="centre")(models["a"].layers[1].output))
+        centred = layers.Dense(1, name="last")(
+            dd.per_row(Centre(name="centre"))(models["a"].layers[1].output)
+        )
         models["odd"] = keras.Model(models["a"].input, centred)
         models["odd"].compile(models["a"].optimizer, "mse")
         return dd.Job(models, dataset(batch=6), train=True)
@@ -94,30 +95,46 @@ def test_only_the_entry_at_fault_is_named_although_all_share_a_trunk(caplog):
         check(build)
     _, entry, cause = str(raised.value).splitlines()
     assert entry.startswith("Entry 'odd' differs") and "'last/kernel'" in entry
-    assert "mixed in" in cause and "centre" in cause and "dd.whole_batch" in cause
+    assert "'centre' is declared per_row" in cause
 
 
-def by_replica(model, x, y):
-    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-    return (model(x) - y)[:, 0] ** 2 * (1 + 0.01 * tf.cast(replica, "float32"))
+def falsely_per_row(function):
+    """Returns a new function, so that the declaration does not stick to a shared one."""
+    return dd.per_row(functools.wraps(function)(lambda *arguments: function(*arguments)))
 
 
-def with_gamma(model, x, y):
-    return model(x)[:, 0] * keras.random.gamma(tf.shape(x)[:1], 1.0)
+def overlap(truth, guess):
+    return keras.ops.sum(truth * guess) / keras.ops.sum(truth**2 + guess**2)
+
+
+def slightly_centred(truth, guess):
+    return (guess - 0.02 * keras.ops.mean(guess, 0) - truth)[:, 0] ** 2
+
+
+def compiled_with(optimizer="adam", options=(), **settings):
+    return lambda: dd.Job(heads(optimizer, **settings), [BATCH], train=True, **dict(options))
+
+
+def declared(kind, **settings):
+    return lambda: [dd.per_row(kind(name="false", **settings))]
 
 
 DIFFERENT = {
-    "statistics": (job_with(lambda: [layers.BatchNormalization()]), "moving_var", "BatchNorm"),
-    "summed penalty": (job_with(lambda: [Penalty()], "sgd"), "trunk/kernel", "add_loss"),
-    "counter": (job_with(lambda: [Counter()]), "seen", "writes its own"),
+    "statistics": (job_with(declared(layers.BatchNormalization)), "moving_var", "'false'"),
+    "summed penalty": (job_with(declared(Penalty), "sgd"), "trunk/kernel", "'false'"),
+    "counter": (job_with(declared(Counter)), "seen", "'false'"),
     # Adam moves the weights alike, whatever the gradient's scale.
-    "doubled gradient": (own_step(lambda: 1), "only/kernel", "own train_step"),
-    "replica id": (objective(by_replica), "only/kernel", "replica's id"),
-    "gamma": (objective(with_gamma), "only/kernel", "Gamma"),
+    "summed own step": (own_step(tf.reduce_sum, dd.per_row), "only/kernel", "'own'"),
+    "metric": (compiled_with(metrics=[falsely_per_row(overlap)]), "metric overlap", "'overlap'"),
+    "several picks under XLA": (
+        compiled_with(options={"picks_per_step": 2, "jit_compile": True}, middle=declared(Centre)),
+        "kernel",
+        "'false'",
+    ),
 }
 
 
-@pytest.mark.parametrize("case", DIFFERENT)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=[slow] * ("XLA" in c)) for c in DIFFERENT])
 def test_a_real_difference_is_named_with_its_cause(case):
     build, variable, cause = DIFFERENT[case]
     with pytest.raises(AssertionError, match=f"'a' differs in .*{variable}.*\n.*{cause}"):
@@ -125,8 +142,10 @@ def test_a_real_difference_is_named_with_its_cause(case):
 
 
 def test_a_difference_shows_at_a_fine_tuning_rate_and_rtol_can_allow_it():
-    build = objective(by_replica, optimizer=lambda: keras.optimizers.AdamW(1e-7))
-    with pytest.raises(AssertionError, match="only/kernel"):
+    build = compiled_with(
+        lambda: keras.optimizers.AdamW(1e-7), loss=falsely_per_row(slightly_centred)
+    )
+    with pytest.raises(AssertionError, match="trunk/kernel"):
         check(build)
     check(build, rtol=0.1)
 
@@ -168,13 +187,17 @@ def attention():
 
 SAME = {
     "cancelling": objective(cancelling),
-    "own step, divided": own_step(lambda: tf.distribute.get_strategy().num_replicas_in_sync),
+    "own step": own_step(tf.reduce_sum),
     "unseeded data": unseeded_data,
     "own shards": objective(squared, data=lambda context: dataset(batch=3)),
     "static rows": objective(with_static_rows, tf.data.Dataset.from_tensors(arrays(rows=8))),
 }
 SLOW_AND_SAME = {
     "synchronised": job_with(lambda: [layers.BatchNormalization(synchronized=True)]),
+    "statistics": job_with(lambda: [layers.BatchNormalization(), Centre(), Penalty(), Counter()]),
+    "surgery": compiled_with(options={"picks_per_step": 3, "combine_gradients": "pcgrad"}),
+    "XLA": compiled_with(options={"jit_compile": True}, middle=attention, metrics=[overlap]),
+    "less memory": compiled_with(options={"micro_batch": 2, "shard_optimizer": True}),
     "bfloat16": job_with(mixed),
     "attention": job_with(attention),
     "lion": job_with(attention, "lion"),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import distdispatch as dd
+from benchmarks.cuts import residual_network
 from tests.step.cut.models import (
     BATCHES,
     KINDS,
@@ -252,3 +253,18 @@ def test_shards_that_must_be_joined_and_are_not_padded_alike_are_refused():
 def test_the_same_devices_give_the_same_strategy():
     assert dd.mirrored_strategy(2) is dd.mirrored_strategy(["CPU:0", "CPU:1"])
     assert dd.mirrored_strategy(2) is not dd.mirrored_strategy(3)
+
+
+@pytest.mark.slow
+def test_a_residual_network_stays_cut_and_equals_keras(caplog):
+    def build():
+        keras.utils.set_random_seed(0)
+        model = residual_network(side=8, widths=(4, 8))
+        model.compile(
+            keras.optimizers.SGD(0.01), "sparse_categorical_crossentropy", jit_compile=False
+        )
+        return model
+
+    images, labels = RNG.random((16, 8, 8, 3)).astype("f"), RNG.integers(0, 10, 16)
+    compare(build, strategy_of(3), in_batches(images, labels)[:2])
+    assert not caplog.records
