@@ -21,6 +21,7 @@ from distdispatch.devices import scopes
 from distdispatch.devices.batches import Batch
 from distdispatch.step import per_row
 from distdispatch.step.objective import Holder, Objective
+from distdispatch.step.watched import Watched
 
 Variable: TypeAlias = keras.Variable  # Or a tf.Variable, which an Objective may train as well.
 _Thing = TypeVar("_Thing")
@@ -53,12 +54,14 @@ class Task(abc.ABC):
 
     Attributes:
         holders: The models, variables and generators that the entry needs restored.
+        outside: The variables that its traces read and no checkpoint holds.
     """
 
     def __init__(self, name: str, trains: Iterable[Holder], uses: Iterable[Holder] = ()) -> None:
         self.name = name
         self._trains = list(trains)
         self.holders = [*self._trains, *uses]
+        self.outside = Watched()
 
     @property
     @abc.abstractmethod

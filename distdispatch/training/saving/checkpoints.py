@@ -162,6 +162,7 @@ class Checkpoints:
         if self._resumption is not None:
             return
         inventory = self._phases.inventory()
+        self._require_all_listed()
         states = {name: part.get_state() for name, part in self._parts.items()}
         self._writer.finish()  # So that memory holds one copy at a time.
         if self._directory.is_chief and self._last_saved != self._moment():
@@ -191,9 +192,19 @@ class Checkpoints:
         with contextlib.suppress(OSError, FloatingPointError):
             self._writer.finish()
         if not self._positions.need_every_worker:
-            with contextlib.suppress(OSError, FloatingPointError):
+            with contextlib.suppress(OSError, FloatingPointError, ValueError):
                 self.start_saving()
                 self._writer.finish()
+
+    def _require_all_listed(self) -> None:
+        for task in self._phases.tasks:
+            for variable in task.outside.changed():
+                raise ValueError(
+                    f"Entry {task.name!r} reads the variable {variable.name!r}, which has changed "
+                    "and which a checkpoint cannot find, so a resume would lose its value. Give it "
+                    "a fixed shape, and make it an attribute of a layer or list it in an "
+                    "Objective's `uses`."
+                )
 
     def _moment(self) -> tuple[int, list[str]]:
         return self._run_state.step, self._pending()

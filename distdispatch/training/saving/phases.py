@@ -118,7 +118,10 @@ class Phases:
         self._labels.update(self._seen)
         self.retired |= {label for label in self._labels if self._seen.get(label) not in in_use}
         captured = captured_variables(self._entries.values())
-        return Inventory(self.tasks, self._seeds, dict(self._seen), captured)
+        inventory = Inventory(self.tasks, self._seeds, dict(self._seen), captured)
+        for task in self.tasks:
+            task.outside.excuse(inventory.variables)
+        return inventory
 
 
 def _is_number(variable: tf.Variable) -> bool:

@@ -106,3 +106,15 @@ def test_odd_variables_that_the_code_names_do_not_spoil_the_checkpoint(tmp_path,
         trainer = dd.Trainer(models, [(X, Y)], directory=tmp_path)
         assert trainer.step == until - 1 and trainer.train(until).step == until
     assert not caplog.records
+
+
+def test_a_variable_that_cannot_be_found_is_refused_once_it_changes(tmp_path):
+    weight = tf.Variable(0.5, name="strength")
+    settings, name = types.SimpleNamespace(hidden=weight), "hidden"
+    models = {"a": model_with(loss=lambda y, p: scaled(y, p, getattr(settings, name)))}
+    trainer = dd.Trainer(models, [(X, Y)], directory=tmp_path)
+    trainer.train(1)
+    weight.assign(1.0)
+    with pytest.raises(ValueError, match="'a' reads the variable 'strength:0', which has changed"):
+        trainer.train(2)
+    assert dd.Trainer(models, [(X, Y)], directory=tmp_path).step == 1
