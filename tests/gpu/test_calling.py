@@ -51,6 +51,7 @@ def test_shards_go_straight_to_their_own_gpus_and_nothing_to_the_others(engine, 
     assert counts.reads[:4].tolist() == [0, 0, 3, 3] and counts.launches[2:4].all()
 
 
+@pytest.mark.slow
 @engines
 @on_null_gpus(2)
 def test_virtual_cpus_beside_gpus_compute_the_true_values(engine):

@@ -23,6 +23,7 @@ def assert_all_were_used(gpus, report, counts):
     assert counts.launches[:gpus].min() >= report["step"]
 
 
+@pytest.mark.slow
 def test_the_job_of_make_run_trains_and_evaluates_on_every_gpu(tmp_path):
     report, counts = run_flagfile(2, "digits.flags", tmp_path, "--steps=12")
     assert_all_were_used(2, report, counts)

@@ -94,6 +94,7 @@ def test_a_model_that_is_only_an_embedding(engine, rows):
     assert counts.launches[:2].all() and not counts.int32_sums.any()
 
 
+@pytest.mark.slow
 @engines
 @on_null_gpus(2, seconds=60)
 def test_an_error_on_one_gpu_is_raised_and_a_new_trainer_works(engine):
@@ -123,6 +124,7 @@ def test_an_error_on_one_gpu_is_raised_and_a_new_trainer_works(engine):
         assert trainer.evaluate([(BATCH[0][:2], np.int32([1, 1]))]) and trainer.train(2).step == 2
 
 
+@pytest.mark.slow
 @engines
 @pytest.mark.parametrize(
     "make",
@@ -159,6 +161,7 @@ def test_a_callback_may_wait_for_a_dispatcher_on_another_thread(engine):
     assert dispatch.step == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

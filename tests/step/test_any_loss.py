@@ -12,6 +12,7 @@ from keras import layers, losses, ops
 
 import distdispatch as dd
 from distdispatch.step.cut.place import Place
+from tests.marks import slow_but
 from tests.toys import assert_close, built, strategy_of
 
 RNG = np.random.default_rng(2)
@@ -135,7 +136,7 @@ def compare(build, data, batch=5, steps=4, **mode):
     return alone, trainer, batches
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but(["dice", "masked", "weighted_rows"], CASES))
 def test_a_loss_on_the_whole_batch_equals_one_device(case, mode, caplog):
     compare(*CASES[case], **mode)
     assert not caplog.records

@@ -11,6 +11,7 @@ from keras import layers, optimizers
 
 import distdispatch as dd
 from distdispatch.engines.collectives import Collectives
+from tests.marks import slow_but
 from tests.toys import (
     arrays,
     assert_close,
@@ -178,7 +179,10 @@ def check(case, **mode):
     dd.testing.assert_replicas_equal([[model, model.optimizer] for model in models.values()])
 
 
-@pytest.mark.parametrize("case", CASES)
+QUICK = ("global_clipnorm", "masks", "ema", "regularisers", "sample_weights", "too_large_to_pack")
+
+
+@pytest.mark.parametrize("case", slow_but(QUICK, CASES))
 def test_weights_equal_those_of_one_device(case, mode):
     check(case, **mode)
 
@@ -214,7 +218,7 @@ def test_the_all_reduce_that_gpus_use_equals_one_device(case, with_collectives):
     check(case, strategy=strategy_of(2))
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", slow_but(["adam"], ["adam", "sgd"]))
 def test_repeated_ids_get_the_dense_update(optimizer, mode):
     models = built(mode["strategy"], seeded, lambda: tagger(optimizer, mask=False))
     table, kernel, bias = models["a"].get_weights()

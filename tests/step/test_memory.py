@@ -28,6 +28,7 @@ def entries():
     return heads("adam", middle=middle)
 
 
+@pytest.mark.slow
 def test_the_steps_before_are_saved_and_the_run_resumes_in_parts(dd_engine, tmp_path):
     def run(directory, **options):
         models = built(strategy_of(2), entries)

@@ -57,6 +57,7 @@ def test_each_device_holds_an_equal_share_of_the_state(kind):
     assert len(values) == 4 and len(set(values.values())) == 1
 
 
+@pytest.mark.slow
 def test_a_run_with_phases_and_averages_moves_between_sharded_and_whole_state(tmp_path):
     def run(until, devices, is_sharded, directory=None):
         adam = functools.partial(keras.optimizers.Adam, 0.05, use_ema=True, ema_momentum=0.5)

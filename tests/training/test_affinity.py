@@ -39,6 +39,7 @@ def test_each_pair_is_compared_on_the_variables_that_it_shares(monkeypatch):
     assert trainer.affinity(data) == by_tape(*sparse(), batches=3)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_as_if_it_had_not_been_asked(dd_engine):
     def run(asks):
         def middle():

@@ -111,7 +111,7 @@ def test_a_pipeline_that_has_changed_is_skipped_forward_by_count(tmp_path, caplo
     assert_identical(state_of(models), state_of(expected))
 
 
-def test_randomness_that_cannot_be_saved_is_reported(tmp_path, caplog):
+def test_a_source_whose_randomness_cannot_be_saved_is_reported(tmp_path, caplog):
     def build():
         return heads(names="a", middle=lambda: [layers.Lambda(lambda x: x + tf.random.normal([]))])
 
@@ -124,7 +124,7 @@ def test_randomness_that_cannot_be_saved_is_reported(tmp_path, caplog):
         )
 
     trainer_of(tmp_path, build, noisy)[0].train(2)
-    assert caplog.text.count("draws from tf.random") == 1 and "The source" not in caplog.text
+    assert not caplog.records
     trainer_of(tmp_path, build, noisy)[0].train(3)
     assert caplog.text.count("The source of 'a' gives other batches") == 1
 

@@ -61,15 +61,13 @@ def test_an_idle_entry_does_not_move_and_trains_when_first_picked_at_step_1000(m
     dd.testing.assert_replicas_equal([models, models["a"].optimizer])
 
 
-def test_replicas_and_steps_draw_different_dropout_masks(mode):
+def test_rows_and_steps_draw_different_dropout_masks(mode):
     with mode["strategy"].scope():
         dropout = layers.Dropout(0.5, seed=1)
         replicas = mode["strategy"].num_replicas_in_sync
         table = tf.Variable(tf.zeros((replicas, 64)))
         objective = dd.Objective(
-            lambda rows: (
-                -tf.reduce_sum(dropout(tf.ones((1, 64)), training=True) * tf.gather(table, rows), 1)
-            ),
+            lambda rows: -tf.reduce_sum(dropout(tf.gather(table, rows), training=True), 1),
             trains=table,
             optimizer=keras.optimizers.SGD(1.0),
             uses=[dropout],
@@ -110,10 +108,9 @@ def test_a_step_that_loss_scaling_skips_is_no_failure(mode):
     assert not np.array_equal(weights_of(models)[-1], before[-1])
 
 
-@pytest.mark.parametrize("setting", [{"gradient_accumulation_steps": 2}, {"use_ema": True}])
-def test_shared_optimizer_state_that_crosses_entries_is_refused(setting):
-    with pytest.raises(ValueError, match=f"{next(iter(setting))}.*optimizer of its own"):
-        dd.Trainer(heads(lambda: keras.optimizers.SGD(**setting)), BATCHES)
+def test_accumulation_in_a_shared_optimizer_is_refused():
+    with pytest.raises(ValueError, match=r"gradient_accumulation_steps.*micro_batch"):
+        dd.Trainer(heads(lambda: keras.optimizers.SGD(gradient_accumulation_steps=2)), BATCHES)
 
 
 class OwnStep(keras.Model):

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from distdispatch.data.dataset_stream import states_shapes
-from distdispatch.data.stream import Cancelled, ShardedStream
+from distdispatch.data.stream import Cancelled, IsCancelled, ShardedStream
 from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange, fingerprint
 from distdispatch.engines.py_function import PyFunctionEngine
@@ -137,20 +137,24 @@ class HostLoop:
     def _read(self, picks: Sequence[int], batches: list[Batch], reads: list[float]) -> int:
         """Adds each pick's batch and when it came, up to the entry with none, which it returns."""
         for pick in picks:
-            entry, stream = self._sources[pick]
+            stream = self._sources[pick].stream
             read = stream.next_flat if states_shapes(stream) else stream.next
             try:
-                batch = read(self._is_stopping)
+                batch = self._from_source(pick, read)
             except Cancelled:
                 return _GAVE_UP
-            except Exception as error:
-                error.add_note(f"Raised in entry {entry.task.name!r}.")
-                raise
             if batch is None:
                 return pick
             batches.append(batch)
             reads.append(time.perf_counter())
         return _NONE_ENDED
+
+    def _from_source(self, pick: int, read: Callable[[IsCancelled], Batch]) -> Batch:
+        try:
+            return read(self._is_stopping)
+        except Exception as error:
+            error.add_note(f"Raised in entry {self._sources[pick].entry.task.name!r}.")
+            raise
 
     def _work(self, pick: int, batch: Batch) -> Work:
         entry, stream = self._sources[pick]
@@ -220,10 +224,10 @@ class HostLoop:
         return int(ends.max())
 
     def _trace_all(self) -> None:
-        for entry, stream in self._sources.values():
+        for pick, (entry, stream) in self._sources.items():
             if states_shapes(stream):
                 entry.stated(stream.signature)
-            elif (signature := stream.peek_signature(self._is_stopping)) is not None:
+            elif (signature := self._from_source(pick, stream.peek_signature)) is not None:
                 entry.expect(signature)
         self._needs_tracing = False
 

@@ -60,6 +60,7 @@ def test_a_window_that_is_cut_weighs_its_parts_by_their_examples():
     assert cut.gradient_norms == pytest.approx(whole.gradient_norms)
 
 
+@pytest.mark.slow
 def test_a_callbacks_auc_is_that_of_all_its_steps_whatever_cuts_them(mode, tmp_path):
     def classifier():
         metrics = [keras.metrics.AUC(from_logits=True, name="auc")]

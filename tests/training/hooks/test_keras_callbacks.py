@@ -63,6 +63,7 @@ def test_a_run_with_stops_and_kills_equals_fit_with_the_same_callbacks(tmp_path,
         assert [float(row[ours]) for row in rows] == pytest.approx(history[key], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_several_entries_are_one_model_to_a_callback(mode, tmp_path):
     validation = dd.Validation(HELD_OUT, every=2)
     trainer, models = run_of(

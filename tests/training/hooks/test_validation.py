@@ -24,6 +24,7 @@ def scripted(directory, scores, patience=None, **options):
     return trainer, models
 
 
+@pytest.mark.slow
 def test_validation_has_its_own_cadence_and_changes_no_training(mode, tmp_path):
     validation = dd.Validation({"a": HELD_OUT}, every=3, monitor="a/loss")
     trainer, models = run_of(tmp_path, validation=validation, steps_per_loop=4, **mode)

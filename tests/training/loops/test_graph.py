@@ -69,7 +69,8 @@ def test_unlike_entries_equal_one_device(kinds, devices, jit_compile):
     assert isinstance(trainer._stepper._loop, GraphLoop)
 
 
-@pytest.mark.parametrize("optimizer", [pytest.param("sgd", marks=pytest.mark.slow), "adam"])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_both_engines_report_the_same_with_statistics_dropout_and_metrics(optimizer):
     def run(engine):
         def middle():

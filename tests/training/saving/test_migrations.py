@@ -1,5 +1,6 @@
 """The committed sample of each version of the run directory opens whole, and goes on."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import distdispatch as dd
+from distdispatch.run_format import Checkpoint, list_checkpoints
+from distdispatch.step.optimizers import missed_steps
 from tests.samples import make_run_v3
 from tests.toys import assert_close, dataset, heads, state_of, strategy_of
 from tests.training.test_resume import noisy_heads, shuffled, trainer_of
@@ -19,6 +21,26 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 SAMPLE = SAMPLES / "run-v1"
 RUN = SAMPLES / "run-v2-adapted"
 ALPHA, RANK = 6, 2
+ROLES = ("model", "optimizer")
+
+
+def set_to_stored(models, restored, sample):
+    """Gives an unbroken run a sample's values, which must be what the restored models hold.
+
+    Its own differ: the releases that wrote the samples drew masks and took statistics by shard.
+    """
+    with contextlib.closing(Checkpoint(list_checkpoints(sample)[-1])) as file:
+        roles = [record["role"] for record in file.manifest["variables"]]
+        stored = [file.array(index).tobytes() for index in range(len(roles))]
+    values = state_of(restored)
+    kept = {value for value, role in zip(stored, roles, strict=True) if role in ROLES}
+    assert kept <= {value.tobytes() for value in values} <= set(stored)
+    holders = [holder for model in models.values() for holder in (model, model.optimizer)]
+    for variable, value in zip((v for h in holders for v in h.variables), values, strict=True):
+        variable.assign(value)
+    for model in models.values():  # Before format 3, a variable counted all its optimizer's steps.
+        missed = missed_steps(model.optimizer)
+        missed.assign(np.zeros(missed.shape))
 
 
 def adapted(directory):
@@ -64,6 +86,8 @@ def sample_trainer(directory, **options):
 def test_a_run_of_format_1_goes_on_as_an_unbroken_one(tmp_path):
     resumed, models = sample_trainer(shutil.copytree(SAMPLE, tmp_path / "run"))
     unbroken, expected = sample_trainer(None)
+    unbroken.train(10)
+    set_to_stored(expected, models, SAMPLE)
     assert resumed.step == 10 and resumed.train(20).counts == unbroken.train(20).counts
     assert_close(state_of(models), state_of(expected), 1e-4)
     assert dd.open_weights(SAMPLE)["trunk/kernel"].shape == (3, 4)
@@ -101,18 +125,16 @@ def two_phase_sample(directory, until):
 
 def test_a_run_of_format_2_goes_on_as_an_unbroken_one_and_has_its_best_weights(tmp_path):
     sample = SAMPLE.with_name("run-v2")
-    report, resumed, _ = two_phase_sample(shutil.copytree(sample, tmp_path / "run"), 10)
+    report, resumed, models = two_phase_sample(shutil.copytree(sample, tmp_path / "run"), 10)
+    _, unbroken, expected = two_phase_sample(None, 10)
+    set_to_stored(expected, models, sample)
     assert resumed.step == 10 and resumed.restore_best()["step"] == 8
     assert len(dd.open_weights(sample / "best")) == 10
     report, resumed, models = two_phase_sample(tmp_path / "run", 16)
-    unbroken, _, expected = two_phase_sample(None, 16)
-    # The sample's steps were rounded by the build that wrote it, so the loss is its weights' own.
-    loss = resumed.evaluate(dataset())["a"]["loss"]
-    assert report.counts == unbroken.counts
-    assert report.best == pytest.approx({**unbroken.best, "value": loss})
-    if tf.__version__.startswith("2.22."):  # The version that wrote the sample.
-        assert report.best == pytest.approx(unbroken.best)
+    assert report.counts == unbroken.train(16).counts
     assert_close(state_of(models), state_of(expected), 1e-4)
+    loss = unbroken.evaluate(dataset())["a"]["loss"]
+    assert (report.best["step"], report.best["value"]) == (16, pytest.approx(loss))
 
 
 @pytest.mark.slow
