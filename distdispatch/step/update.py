@@ -108,8 +108,13 @@ class Updater:
         specs = specs_with_any_rows(of_slot(0))
         function = Replicated.of(self._replicas, on_one, specs, jit_compile=is_compiled)
         for slot in range(len(self._replicas.ids)) if owner is None else [owner]:
-            with self._replicas.on(slot), tf.control_dependencies(_row(slot, gates)):
-                function.on(slot, *of_slot(slot))
+            with self._replicas.on(slot):
+                arguments = of_slot(slot)
+                if slot and self._replicas.share_memory:
+                    # Or the gate's signal would travel back to the first device to release them.
+                    arguments = tf.nest.map_structure(tf.identity, arguments)
+                with tf.control_dependencies(_row(slot, gates)):
+                    function.on(slot, *arguments)
         if owner is not None:
             self._copy_from(owner, variables)
 
