@@ -3,7 +3,6 @@
 import pytest
 
 
-def slow_but(quick, cases):
+def slow_but(cases, quick):
     """Marks all but the `quick` cases as slow."""
-    assert set(quick) <= set(cases)
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]

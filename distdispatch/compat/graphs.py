@@ -67,6 +67,11 @@ def _calls_without_grappler() -> Iterator[None]:
         runtime.function_call_options = before
 
 
+def variables_used(graph: tf.Graph) -> list[tf.Variable]:
+    """Those of a trace that is under way. `graph.variables` is empty until it has ended."""
+    return list(graph._watched_variables)
+
+
 def graph_from(
     nodes: tf.compat.v1.GraphDef,
     original: tf.Graph,

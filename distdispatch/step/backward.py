@@ -169,7 +169,7 @@ class Pass:
             for outer, inner in graph.captures
         }
         if replicas.count == 1:
-            lone = {id(scopes.copies(variable)[0].handle): variable for variable in graph.variables}
+            lone = {id(scopes.copies(v)[0].handle): v for v in graphs.variables_used(graph)}
             found |= {
                 i.name: lone[id(o)]
                 for o, i in graph.captures
@@ -239,7 +239,7 @@ def _handles_of(
 def _only_read(graph: tf.Graph, written: Sequence[tf.Tensor]) -> list[tf.Variable]:
     names = {handle.name for handle in written}
     handles = {id(outer) for outer, inner in graph.captures if inner.name not in names}
-    return [v for v in graph.variables if id(scopes.copies(v)[0].handle) in handles]
+    return [v for v in graphs.variables_used(graph) if id(scopes.copies(v)[0].handle) in handles]
 
 
 def _require_mirrored(writes: Sequence[tf.Operation], variables: dict[str, tf.Variable]) -> None:

@@ -136,7 +136,7 @@ def compare(build, data, batch=5, steps=4, **mode):
     return alone, trainer, batches
 
 
-@pytest.mark.parametrize("case", slow_but(["dice", "masked", "weighted_rows"], CASES))
+@pytest.mark.parametrize("case", slow_but(CASES, ["dice", "masked", "weighted_rows"]))
 def test_a_loss_on_the_whole_batch_equals_one_device(case, mode, caplog):
     compare(*CASES[case], **mode)
     assert not caplog.records

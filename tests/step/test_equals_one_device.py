@@ -182,7 +182,7 @@ def check(case, **mode):
 QUICK = ("global_clipnorm", "masks", "ema", "regularisers", "sample_weights", "too_large_to_pack")
 
 
-@pytest.mark.parametrize("case", slow_but(QUICK, CASES))
+@pytest.mark.parametrize("case", slow_but(CASES, QUICK))
 def test_weights_equal_those_of_one_device(case, mode):
     check(case, **mode)
 
@@ -218,7 +218,7 @@ def test_the_all_reduce_that_gpus_use_equals_one_device(case, with_collectives):
     check(case, strategy=strategy_of(2))
 
 
-@pytest.mark.parametrize("optimizer", slow_but(["adam"], ["adam", "sgd"]))
+@pytest.mark.parametrize("optimizer", slow_but(["adam", "sgd"], ["adam"]))
 def test_repeated_ids_get_the_dense_update(optimizer, mode):
     models = built(mode["strategy"], seeded, lambda: tagger(optimizer, mask=False))
     table, kernel, bias = models["a"].get_weights()

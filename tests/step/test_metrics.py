@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras import layers, metrics, ops
 
 import distdispatch as dd
+from tests.marks import slow_but
 from tests.step.cut.models import RNG, X, in_batches, is_uncut
-from tests.step.cut.test_layers import slow_but
 from tests.toys import built, strategy_of
 
 CLASSES = RNG.integers(0, 3, 16)

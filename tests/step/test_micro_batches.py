@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import distdispatch as dd
+from tests.marks import slow_but
 from tests.step import test_any_loss, test_equals_one_device, test_several_picks
 from tests.step.cut.models import BATCHES, KINDS, Apply, X, Y, by_keras, compare, net
-from tests.step.cut.test_layers import slow_but
 from tests.toys import assert_close, built, strategy_of, weights_of
 
 IN_PARTS = ["dropout_of_odd_width", "attention", "choice", "summed_penalty", "largest_penalty"]
@@ -19,6 +19,11 @@ IN_PARTS = ["dropout_of_odd_width", "attention", "choice", "summed_penalty", "la
 def test_weights_draws_and_metrics_equal_keras_on_the_whole_batch(kind, devices):
     build = net(KINDS[kind], metrics=[keras.metrics.R2Score])
     compare(build, strategy_of(devices), micro_batch=2)
+
+
+def test_without_a_strategy_they_equal_keras_too():
+    build = net(KINDS["dropout"], metrics=[keras.metrics.R2Score])
+    compare(build, tf.distribute.get_strategy(), micro_batch=2)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from keras import optimizers
 
 import distdispatch as dd
-from tests.step.cut.test_layers import slow_but
+from tests.marks import slow_but
 from tests.step.test_equals_one_device import BUILT_IN
 from tests.toys import (
     arrays,

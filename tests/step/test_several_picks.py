@@ -153,7 +153,7 @@ def test_the_seed_gives_steps_of_one_two_and_three_entries():
     assert {len(set(step)) for step in np.reshape(plan, (-1, 3))} == {1, 2, 3}
 
 
-@pytest.mark.parametrize("case", slow_but(CASES, [*CASES, *MORE_CASES]))
+@pytest.mark.parametrize("case", slow_but([*CASES, *MORE_CASES], CASES))
 def test_the_update_is_that_of_a_tape_on_one_device(mode, case):
     build, combine = (CASES | MORE_CASES)[case]
     expected, data = build()

@@ -9,8 +9,8 @@ import pytest
 
 import distdispatch as dd
 from distdispatch.devices import scopes
+from tests.marks import slow_but
 from tests.step import test_equals_one_device, test_several_picks
-from tests.step.cut.test_layers import slow_but
 from tests.toys import arrays, assert_close, built, heads, strategy_of, weights_of
 
 CASES = [

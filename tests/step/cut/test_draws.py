@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras import layers
 
 import distdispatch as dd
+from tests.marks import slow_but
 from tests.step.cut.models import BATCHES, RNG, Y, compare, in_batches, is_uncut, net
-from tests.step.cut.test_layers import slow_but
 from tests.toys import assert_close, assert_identical, strategy_of
 
 IMAGES = RNG.random((16, 6, 6, 3)).astype("f")

@@ -11,6 +11,7 @@ from keras import layers, ops
 
 import distdispatch as dd
 from benchmarks.cuts import residual_network
+from tests.marks import slow_but
 from tests.step.cut.models import (
     BATCHES,
     KINDS,
@@ -31,10 +32,6 @@ from tests.step.cut.models import (
 from tests.toys import assert_close, built, strategy_of
 
 QUICK = ("dropout_of_odd_width", "choice", "batch_norm", "counter", "rolled_rows")
-
-
-def slow_but(names, quick):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
 
 
 @pytest.mark.parametrize("kind", slow_but(KINDS, QUICK))

@@ -110,7 +110,7 @@ def test_a_run_of_format_1_keeps_a_rate_that_a_callback_may_have_set(tmp_path):
     assert json.loads((tmp_path / "plain/run.json").read_text())["format"] == 3
 
 
-def two_phase_sample(directory, until):
+def two_phase_sample(directory, until, ends_on_best=True):
     """The program that wrote the sample of format 2, with `until=10`."""
     validation = dd.Validation(dataset(), every=4, monitor="a/loss")
     trainer, models = sample_trainer(directory, validation=validation, keep=1)
@@ -120,14 +120,15 @@ def two_phase_sample(directory, until):
         for model in models.values():
             model.compile(optimizer, "mse")
     stopper = keras.callbacks.EarlyStopping("val_a/loss", patience=9, restore_best_weights=True)
-    return trainer.train(until, callbacks=[stopper]), trainer, models
+    return trainer.train(until, callbacks=[stopper] * ends_on_best), trainer, models
 
 
 def test_a_run_of_format_2_goes_on_as_an_unbroken_one_and_has_its_best_weights(tmp_path):
     sample = SAMPLE.with_name("run-v2")
-    report, resumed, models = two_phase_sample(shutil.copytree(sample, tmp_path / "run"), 10)
-    _, unbroken, expected = two_phase_sample(None, 10)
+    *_, models = two_phase_sample(shutil.copytree(sample, tmp_path / "last"), 10, False)
+    _, unbroken, expected = two_phase_sample(None, 10, False)
     set_to_stored(expected, models, sample)
+    _, resumed, _ = two_phase_sample(shutil.copytree(sample, tmp_path / "run"), 10)
     assert resumed.step == 10 and resumed.restore_best()["step"] == 8
     assert len(dd.open_weights(sample / "best")) == 10
     report, resumed, models = two_phase_sample(tmp_path / "run", 16)
