@@ -69,14 +69,14 @@ def main() -> None:
 
     def dense(model: str, steps: int) -> Figures:
         command = ["contender_process", "default", model, "4", "2"]
-        return _in_turns(both, command, steps, "step", warm_up=1, rounds=25)
+        return _in_turns(both, command, steps, "step", warm_up=1, rounds=80)
 
     def text(devices: int) -> list[str]:
         return ["text_contenders", "default", str(devices), str(options.data_dir.resolve()), ""]
 
     rows = {
-        "small": lambda: dense("small", 300),
-        "large": lambda: dense("large", 30),
+        "small": lambda: dense("small", 100),
+        "large": lambda: dense("large", 10),
         "minilm": lambda: _in_turns(both, text(2), "", "seconds", warm_up=5, rounds=24),
         "start": lambda: _starts(both, ["startup_process", "ours", "8", "1"], "first_1", 2),
         "minilm_start": lambda: _starts(both, text(8), "seconds", 1),

@@ -43,8 +43,7 @@ class Collectives:
         if replicas.count == 1 or not values[0]:
             return list(map(list, values))
         if replicas.share_memory:
-            with replicas.on(0):
-                return [list(map(_add, zip(*values, strict=True)))] * len(values)
+            return [self._on_first_device(values)] * len(values)
         specs = specs_of(list(values[0]))
         if (key := tuple(specs)) not in self._reducers:
             # A collective takes its rank from its device, so one trace serves all replicas.
@@ -93,6 +92,20 @@ class Collectives:
             around = [[replicas.ids[0], replicas.count - 1 - replicas.ids[-1]], [0, 0]]
             workers, key = replicas.place[1], self._group_key + 1
             return self._all_reduce(tf.pad(mine, around), workers, key, self._host_token, "auto")
+
+    def _on_first_device(self, values: Sequence[Sequence[tf.Tensor]]) -> list[tf.Tensor]:
+        """Small tensors travel as one, since each arrival has to wake a thread."""
+        sums = list(values[0])
+        for group in packing.groups(sums):
+            terms = []
+            for slot, mine in enumerate(values):
+                with self.replicas.on(slot):
+                    terms.append(packing.pack([mine[index] for index in group]))
+            with self.replicas.on(0):
+                parts = packing.unpack(_add(terms), [sums[index].shape for index in group])
+            for index, part in zip(group, parts, strict=True):
+                sums[index] = part
+        return sums
 
     def _across_devices(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """One replica's side of an all-reduce of each tensor."""
