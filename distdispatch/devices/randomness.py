@@ -27,11 +27,6 @@ def is_stateful_random(op: str) -> bool:
     return op.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDistorted"))
 
 
-def is_seeded(node: tf.compat.v1.NodeDef) -> bool:
-    """Whether an op holds a seed, so that two copies of it would draw the same numbers."""
-    return "seed2" in node.attr and bool(node.attr["seed"].i or node.attr["seed2"].i)
-
-
 def seed_states(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
     """Returns the Keras seed states that each replica should use differently."""
     return [

@@ -91,20 +91,6 @@ class Replicas:
             lambda context: values[context.replica_id_in_sync_group - self.ids[0]]
         )
 
-    def gather(self, values: Sequence[Any]) -> Any:
-        """Joins every replica's tensor along axis 0."""
-        if self.in_cluster:
-            return self.strategy.gather(self.distribute(values), axis=0)
-        if isinstance(values[0], tf.SparseTensor):
-            return tf.sparse.concat(0, list(values))
-        return tf.concat(list(values), axis=0)
-
-    def total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Sums every replica's tensor."""
-        if self.in_cluster:
-            return self.strategy.reduce("SUM", self.distribute(values), axis=None)
-        return tf.add_n(list(values))
-
     def one_thread_at_a_time(self) -> contextlib.AbstractContextManager[Any]:
         """Guards the strategy's own collectives, which can mix two threads' values or deadlock."""
         return _collectives_in_turn if self._uses_collectives else contextlib.nullcontext()
