@@ -35,6 +35,6 @@ def test_steps_are_timed_without_a_further_read_and_are_named_in_a_profile(engin
     trainer = trainer_on_gpus(engine=engine, directory=tmp_path, profile=(2, 4))
     assert trainer.train(2).seconds == {}
     trainer.train(6)
-    assert profiled_steps(tmp_path) == [(2, "a"), (3, "b"), (4, "a")]
+    assert profiled_steps(tmp_path) == [(2, "train a"), (3, "train b"), (4, "train a")]
     ten_steps = reads_until(16)
     assert reads_until(46) - ten_steps == 20  # Each step's outcome.

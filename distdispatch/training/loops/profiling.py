@@ -69,6 +69,7 @@ class Profiler:
 
 def named_step(entries: Sequence[str], number: int) -> tf.profiler.experimental.Trace:
     """Returns a context that the profiler shows as one step."""
-    # In an event's name, "#" starts the arguments. `_r` makes the event the root of a step.
-    name = printable(" + ".join(entries)).replace("#", "%23")
-    return tf.profiler.experimental.Trace(name, step_num=number, _r=1)
+    # The overview counts only the steps whose names start with "train" and have no "/". A "#" would
+    # start the event's arguments, and `_r` makes it the root of a step.
+    name = printable(" + ".join(entries)).replace("#", "%23").replace("/", "%2F")
+    return tf.profiler.experimental.Trace(f"train {name}", step_num=number, _r=1)

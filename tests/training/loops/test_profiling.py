@@ -30,7 +30,7 @@ def test_the_trace_names_its_steps_and_changes_no_result(engine, tmp_path):
     plain, expected = trainer_of(engine=engine)
     assert trainer.train(8) == plain.train(8)
     assert_identical(state_of(models), state_of(expected))
-    assert profiled_steps(tmp_path) == [(3, "c%23\\n"), (4, "a"), (5, "c%23\\n")]
+    assert profiled_steps(tmp_path) == [(3, "train c%23\\n"), (4, "train a"), (5, "train c%23\\n")]
 
 
 @pytest.mark.slow
@@ -38,7 +38,7 @@ def test_an_error_ends_the_trace_and_a_run_that_is_past_it_says_so(tmp_path, cap
     options = {"directory": tmp_path, "steps_per_loop": 1, "picks_per_step": 2}
     with pytest.raises(Crash):
         trainer_of(profile=(1, 9), **options)[0].train(9, callbacks=[crash_at(2)])
-    assert profiled_steps(tmp_path) == [(1, "a + c%23\\n")]
+    assert profiled_steps(tmp_path) == [(1, "train a + c%23\\n")]
     trainer_of(profile=(0, 1), **options)[0].train(2)
     assert "Nothing is profiled: the run is already at step 2" in caplog.text
 
