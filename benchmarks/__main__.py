@@ -22,7 +22,7 @@ NAMES = (
     "picks",
     "surgery",
 )
-NEED_DATA = ("text", "versus")  # These run only when they are named.
+NEED_DATA = ("text", "versus", "predicting")  # These run only when they are named.
 
 named, flags = sys.argv[1:2], sys.argv[2:]
 if named and named[0] not in NAMES + NEED_DATA:

@@ -8,6 +8,7 @@ from .calling.dispatcher import Dispatcher as Dispatcher
 from .calling.dispatcher import Result as Result
 from .devices.cluster.strategy import cluster_strategy as cluster_strategy
 from .devices.local import mirrored_strategy as mirrored_strategy
+from .exporting.saved_model import export as export
 from .feeding import Feeder as Feeder
 from .feeding import slices as slices
 from .group.model_group import ModelGroup as ModelGroup

@@ -42,7 +42,7 @@ def job() -> dd.Job:
     ]:
         optimizer = keras.optimizers.Adam(2e-3, beta_1=0.5, beta_2=0.9)
         objective = dd.Objective(
-            loss_fn, trains=player, optimizer=optimizer, uses=[opponent, seeds]
+            loss_fn, trains=player, optimizer=optimizer, uses=[opponent, seeds], predict_fn=player
         )
         registry.add(name, objective, weight=weight)
     (pixels, _), (held_out, _) = handwriting.load()
@@ -51,9 +51,8 @@ def job() -> dd.Job:
         images = generator(keras.random.normal((100, NOISE), seed=0)).numpy()
         if directory:
             atomic.write_bytes(directory / "samples.png", _sheet(images))
-        print(
-            f"Samples: {directory / 'samples.png' if directory else 'pass --run_dir to get them'}"
-        )
+        where = directory / "samples.png" if directory else "`run` writes them to its --run_dir"
+        print(f"Samples: {where}")
         nearest = np.linalg.norm(images[:, None] - held_out, axis=2).min(axis=1)
         return {"generator": {"distance_to_nearest_digit": float(nearest.mean())}}
 

@@ -1,6 +1,6 @@
 """Predictions, through the step's own path, which leave the training state as it was."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,32 @@ from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.step.averages import Averages
 from distdispatch.step.entry import Entry
 from distdispatch.step.step import Step
+from distdispatch.terminal import progress_bar
+from distdispatch.text import listing
 from distdispatch.training import evaluation
+
+
+def predict_all(
+    predict: Callable[[Sequence[str], Stream], Iterator[dict[str, Batch]]],
+    streams: Mapping[str, Stream],
+    shows_progress: bool,
+) -> dict[str, Batch]:
+    """Reads each stream once, and returns each entry's outputs for all its rows.
+
+    Args:
+        predict: Yields some entries' outputs for each batch of a stream.
+        streams: By entry.
+        shows_progress: Whether a terminal gets a bar.
+    """
+    outputs: dict[str, Batch] = {}
+    for stream, names in evaluation.readers_of(streams).items():
+        found, description = [], f"predicting {listing(names)}"
+        with progress_bar(stream.length, is_shown=shows_progress) as advance:
+            for batch in predict(names, stream):
+                found.append(batch)
+                advance(description)
+        outputs |= _joined(found)
+    return {name: outputs[name] for name in streams}
 
 
 def predict_batches(
@@ -41,7 +66,7 @@ def predict_batches(
         yield outputs
 
 
-def joined(batches: Sequence[Batch]) -> Batch:
+def _joined(batches: Sequence[Batch]) -> Batch:
     """Joins the outputs of several batches. Rows of unequal widths become an array of arrays."""
 
     def join(*parts: np.ndarray | None) -> np.ndarray | None:

@@ -21,7 +21,7 @@ from distdispatch.registry import as_registry
 from distdispatch.step import optimizers
 from distdispatch.step.objective import Objective
 from distdispatch.step.tasks import as_task
-from distdispatch.training import evaluation, predicting
+from distdispatch.training import predicting
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.hooks.adapters import CallbackAdapters
 from distdispatch.training.hooks.callbacks import AnyCallback
@@ -233,6 +233,7 @@ class Trainer:
         """Returns `{name: outputs}` as NumPy arrays, in the order of the rows. It changes nothing.
 
         Outputs whose width varies between batches become an array of objects, one for each row.
+        A terminal shows the progress.
 
         Args:
             data: As for `evaluate`. Batches may also hold the inputs alone.
@@ -241,10 +242,8 @@ class Trainer:
             ValueError: An entry is an `Objective` without a `predict_fn`.
         """
         self._restore_new_weights()
-        streams, outputs = self._held_out(data), dict[str, Batch]()
-        for stream, names in evaluation.readers_of(streams).items():
-            outputs |= predicting.joined(list(self._stepper.predict(names, stream)))
-        return {name: outputs[name] for name in streams}
+        is_chief = self._exchange.replicas.place[0] == 0
+        return predicting.predict_all(self._stepper.predict, self._held_out(data), is_chief)
 
     def predict_batches(self, entry: str, source: Openable) -> Iterator[Batch]:
         """Yields an entry's outputs batch by batch, and keeps none of them.

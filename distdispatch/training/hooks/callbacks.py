@@ -2,7 +2,7 @@
 
 import abc
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NotRequired, Protocol, TypeAlias, TypedDict
 
 from distdispatch.checks import whole_number
@@ -12,7 +12,8 @@ from distdispatch.training.reporting.report import Best, Metrics, Report
 if TYPE_CHECKING:
     import keras
 
-    from distdispatch.data.sources import Data
+    from distdispatch.data.sources import Data, Openable
+    from distdispatch.devices.batches import Batch
 
 AnyCallback: TypeAlias = "Callable[[Report], object] | keras.callbacks.Callback"
 
@@ -30,6 +31,14 @@ class TrainerView(Protocol):
     def planned_counts(self) -> dict[str, float]: ...
 
     def evaluate(self, data: "Data") -> Metrics: ...
+
+    def predict(self, data: "Data") -> "dict[str, Batch]": ...
+
+    def predict_batches(self, entry: str, source: "Openable") -> "Iterator[Batch]": ...
+
+    def affinity(
+        self, data: "Data | None" = None, *, batches: int = 8
+    ) -> dict[str, dict[str, float]]: ...
 
     def restore_best(self) -> Best: ...
 

@@ -1,0 +1,1 @@
+"""Writes trained entries as one SavedModel."""
