@@ -54,15 +54,7 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
 
 
 def _strategy(values: flags.FlagValues) -> "tf.distribute.MirroredStrategy":
-    from distdispatch.devices.local import mirrored_strategy
-
-    devices = startup.parse_devices(values.devices)
-    try:
-        strategy = mirrored_strategy(
-            devices, fallback=values.fallback, split_gpus=values.split_gpus
-        )
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    strategy = startup.local_strategy(values)
     if strategy.num_replicas_in_sync < 2:
         raise UsageError(
             "check needs two devices or more. With one GPU, give --split_gpus=2 or "

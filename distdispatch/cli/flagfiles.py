@@ -26,16 +26,31 @@ def expand(arguments: Sequence[str], parents: tuple[Path, ...] = ()) -> list[str
         path = _locate(value if equals else next(supply, ""), parents)
         if path.resolve() in parents:
             raise UsageError(f"The flagfile {path} includes itself.")
-        expanded += expand(list(_arguments(path)), (*parents, path.resolve()))
+        expanded += expand(read(path), (*parents, path.resolve()))
     return expanded
+
+
+def read(path: Path) -> list[str]:
+    """Returns a flagfile's arguments, and follows no --flagfile among them."""
+    return list(_arguments(path))
+
+
+def setting(arguments: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Returns those of `arguments` that set one of these flags."""
+    spellings = {f"{start}{name}" for name in names for start in ("--", "-", "--no", "-no")}
+    return [argument for argument in arguments if argument.partition("=")[0] in spellings]
+
+
+def arguments_of(flag: "flags.Flag[Any]") -> list[str]:
+    """Returns an argument for each time that a flag was given, and none if it has no value."""
+    return list(filter(None, re.split(r"\n(?=--)", flag.serialize())))
 
 
 def to_text(recorded: Iterable["flags.Flag[Any]"]) -> str:
     """Returns a flagfile that `expand` reads back as these flags' values."""
     lines = []
     for flag in recorded:
-        # A flag that was given several times has a line for each, and one without a value none.
-        for argument in filter(None, re.split(r"\n(?=--)", flag.serialize())):
+        for argument in arguments_of(flag):
             name, _, text = argument.partition("=")
             lines.append(argument if _value(text.strip()) == text else f'{name}="{text}"')
     return "".join(f"{line}\n" for line in lines)

@@ -21,6 +21,8 @@ COMMANDS = {
     "check": "Check that a recipe trains on several devices as on one.",
     "plan": "Show the mix that weights and a policy give.",
     "show": "Show where runs stand, or plot them.",
+    "evaluate": "Evaluate a run's best weights, or else its last.",
+    "export": "Write a run's weights as one SavedModel.",
     "devices": "Show the devices that a run would use.",
     "inspect": "List the tensors in a weights file.",
     "merge": "Fuse weights files into one.",

@@ -26,6 +26,10 @@ def describe(recipe: str) -> str:
     )
 
 
+def names(recipe: str) -> list[str]:
+    return list(_FLAGS.get(recipe, {}))
+
+
 def parse(recipe: str, values: flags.FlagValues, rest: list[str]) -> dict[str, object]:
     """Adds the recipe's flags to `values`, sets them from `rest`, and returns those given.
 

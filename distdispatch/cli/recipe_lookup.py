@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import pkgutil
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
@@ -13,7 +14,7 @@ from types import ModuleType
 
 from absl import flags
 
-from distdispatch.cli import parsing, recipe_flags
+from distdispatch.cli import flagfiles, parsing, recipe_flags
 from distdispatch.cli.errors import UsageError, missing_path
 from distdispatch.job import Job
 from distdispatch.recipes import BUILT_IN
@@ -22,6 +23,8 @@ from distdispatch.text import suggestion
 RECIPES_HELP = "RECIPE is FILE.py:FUNCTION, MODULE:FUNCTION, or one of:\n" + "\n".join(
     f"  {name:12} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
 )
+# Their values cannot name a file, a host or a command.
+_HARMLESS = (flags.BooleanParser, flags.IntegerParser, flags.FloatParser, flags.EnumParser)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,18 +36,21 @@ class Recipe:
         function: The name of the function that returns the Job.
         keywords: For that function, from a built-in recipe's flags.
         unparsed: The arguments that only the recipe's own absl flags can take.
+        stored: The arguments in a run's directory, which are not trusted. `unparsed` wins.
     """
 
     location: Path | str
     function: str
     keywords: Mapping[str, object] = dataclasses.field(default_factory=dict)
     unparsed: Sequence[str] = ()
+    stored: Sequence[str] = ()
 
     def load(self, values: flags.FlagValues) -> Callable[[], Job]:
         """Imports it, sets its own flags, adds them to `values`, and returns what builds a Job."""
         known = set(flags.FLAGS)
         function = _function(_import(self.location), self.location, self.function)
-        _parse_own_flags(values, [name for name in flags.FLAGS if name not in known], self.unparsed)
+        names = [name for name in flags.FLAGS if name not in known]
+        _parse_own_flags(values, names, [*self._stored_settings(names), *self.unparsed])
 
         def build() -> Job:
             job = function(**self.keywords)
@@ -54,6 +60,28 @@ class Recipe:
 
         return build
 
+    def _stored_settings(self, names: Sequence[str]) -> list[str]:
+        """Returns the stored numbers, switches and choices for the recipe's own flags.
+
+        Raises:
+            UsageError: Another flag was stored with a value that is not its default, nor typed.
+        """
+        taken, withheld = [], []
+        for flag in dict.fromkeys(flags.FLAGS[name] for name in names):
+            stored = flagfiles.setting(self.stored, [flag.name])
+            if flagfiles.setting(self.unparsed, filter(None, [flag.name, flag.short_name])):
+                continue
+            if isinstance(flag.parser, _HARMLESS):
+                taken += stored
+            elif stored and stored != flagfiles.arguments_of(flag):
+                withheld += stored
+        if withheld:
+            raise UsageError(
+                "The run gave its recipe text, which could make it write or connect anywhere. If "
+                f"you trust these flags, add them, or give your own values: {shlex.join(withheld)}"
+            )
+        return taken
+
 
 def define_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_string("recipe", "digits", "RECIPE, for flagfiles.", flag_values=values)
@@ -62,14 +90,19 @@ def define_flag(values: flags.FlagValues) -> None:
 def parse(values: flags.FlagValues, arguments: Sequence[str]) -> Recipe:
     """Sets the launcher's flags from `arguments`, and returns the recipe that they name."""
     rest = parsing.parse_known(values, arguments)
-    values["recipe"].value = name = _take_name(rest) or values.recipe
+    values["recipe"].value = name = take_name(rest) or values.recipe
+    return find(name, values, rest)
+
+
+def find(name: str, values: flags.FlagValues, rest: list[str]) -> Recipe:
+    """Returns the recipe of that name. `rest` has the arguments for its own flags."""
     if name in BUILT_IN:
         return Recipe(f"distdispatch.recipes.{name}", "job", recipe_flags.parse(name, values, rest))
     return Recipe(*_locate(name), unparsed=rest)
 
 
-def _take_name(rest: list[str]) -> str | None:
-    """Removes the recipe's name from among the recipe's own flags and their values."""
+def take_name(rest: list[str]) -> str | None:
+    """Removes the name of a recipe or a run from among the recipe's own flags and their values."""
     for index, argument in enumerate(rest):
         may_be_value = index > 0 and rest[index - 1].startswith("-") and "=" not in rest[index - 1]
         if not argument.startswith("-") and (not may_be_value or ".py:" in argument):

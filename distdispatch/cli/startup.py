@@ -63,7 +63,6 @@ def make_strategy(values: flags.FlagValues) -> "tf.distribute.Strategy":
     import tensorflow as tf
 
     from distdispatch.devices.cluster.strategy import cluster_strategy
-    from distdispatch.devices.local import mirrored_strategy
 
     if values.deterministic:
         tf.config.experimental.enable_op_determinism()
@@ -78,6 +77,14 @@ def make_strategy(values: flags.FlagValues) -> "tf.distribute.Strategy":
         return cluster_strategy(
             timeout=values.cluster_timeout, slurm=values.slurm, allow_from=values.allow_from
         )
+    return local_strategy(values)
+
+
+def local_strategy(values: flags.FlagValues) -> "tf.distribute.MirroredStrategy":
+    """Returns the strategy that the flags of `define_devices` ask for."""
+    from distdispatch.devices.local import mirrored_strategy
+
+    devices = parse_devices(values.devices)
     try:
         return mirrored_strategy(devices, fallback=values.fallback, split_gpus=values.split_gpus)
     except ValueError as error:

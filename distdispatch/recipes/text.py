@@ -13,9 +13,9 @@ from keras.optimizers.schedules import CosineDecay
 import distdispatch as dd
 from distdispatch.checks import whole_number
 from distdispatch.recipes import text_batches, text_corpora, text_encoder, text_pretrained
+from distdispatch.recipes.text_pretrained import ENCODER
 from distdispatch.text import nearest_path
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS = 800
 _WARM_UP_SHARE = 0.05
 _HEADS_SPEED_UP = 50  # The heads start untrained, so they need a higher rate than the trunk.

@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
         f"The text recipe needs {error.name}. Install the extra: distdispatch[text]."
     ) from None
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LONGEST = 128  # Word pieces. A longer text is cut.
 
 _SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"]
@@ -82,6 +83,17 @@ def find(name: str) -> Pretrained:
             f"model {config.vocab_size:,}. Take both from the same model."
         )
     return Pretrained(config, compiled, longest, weights)
+
+
+def local_folder(name: str) -> Path | None:
+    """Returns the folder that `find` would open, if that needs no download."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    try:
+        cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _WEIGHTS[:2]]
+    except ValueError:  # No model on the Hub can have such a name.
+        return None
+    return next((Path(found).parent for found in cached if isinstance(found, str)), None)
 
 
 class _HiddenBar(tqdm):
