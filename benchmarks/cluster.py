@@ -1,5 +1,6 @@
 """A step on 1, 2 and 3 local workers, beside an undispatched step on the same cluster."""
 
+import argparse
 import functools
 from typing import Any
 
@@ -28,9 +29,12 @@ def on_each_worker(strategy: Any) -> dict[str, dict[str, list[float]]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 3])
+    counts = parser.parse_args().workers
     print(f"{machine()}\n\n| Model | Workers | alone, µs | default, µs | Ratio |")
     print("|---" * 5 + "|")
-    for workers in (1, 2, 3):
+    for workers in counts:
         for name, times in dd.testing.run_workers(on_each_worker, workers)[0].items():
             cells = " | ".join(spread(found, 1e6 / STEPS[name]) for found in times.values())
             print(

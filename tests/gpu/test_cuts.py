@@ -2,6 +2,8 @@
 
 import unittest
 
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -90,6 +92,7 @@ def test_micro_batches_send_the_gradients_once():
 @pytest.mark.slow
 @on_null_gpus(2)
 def test_a_batch_that_does_not_fit_is_named_and_fits_in_parts(tmp_path):
+    del os.environ["TF_GPU_ALLOCATOR"]  # Only the default allocator keeps to a limit.
     for gpu in tf.config.list_physical_devices("GPU"):
         tf.config.set_logical_device_configuration(gpu, [tf.config.LogicalDeviceConfiguration(64)])
     small, large = ((np.ones((rows, 128), "f"),) * 2 for rows in (8, 16_384))
