@@ -76,13 +76,10 @@ def minilm() -> None:
             "Plain": lambda: trainer(classifying),
             "Four micro-batches": lambda: in_four(classifying),
             "Sharded": lambda: trainer(classifying, shard_optimizer=True),
-        }
-        cuts.compare(ways, steps=1, rounds=7)
-        ways = {
             "Contrastive": lambda: trainer(contrastive),
             "Contrastive in four micro-batches": lambda: in_four(contrastive),
         }
-        cuts.compare(ways, steps=1, rounds=7)
+        cuts.compare(ways, steps=1, rounds=9)
 
 
 def main() -> None:

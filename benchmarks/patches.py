@@ -39,7 +39,6 @@ PATCHES = {
     "keep_thread_state": Patch("small", tf_compat, "keep_thread_state", lambda: None),
     "flat_reader": Patch("small", datasets, "flat_reader", _public_reader),
     "one rate": Patch("small", applying, "_with_one_rate", lambda _: contextlib.nullcontext()),
-    "one bias correction": Patch("small", adam, "is_plain", lambda _: False),
     "fused Adam": Patch("large", adam, "_FEWEST_VALUES_ON_CPUS", 10**12, steps=20),
 }
 

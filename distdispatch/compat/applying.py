@@ -33,14 +33,15 @@ def apply(
     An optimizer that works by variable neither clips by the global norm here, nor counts the step.
     """
     places = {optimizers_compat.index_of(optimizer, v): place for place, v in enumerate(variables)}
-    is_adam, own_step = adam.is_plain(optimizer), optimizer.update_step
-    own_step = adam.uncorrected_step(optimizer, on_gpus) if is_adam else own_step
+    is_fused, own_step = adam.should_fuse(optimizer, on_gpus), optimizer.update_step
+    if is_fused:
+        adam.check_formula()
     rates = functools.cache(lambda: adam.corrected_rates(optimizer, counts))
 
     def update_step(gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
         place = places[optimizers_compat.index_of(optimizer, variable)]
-        if is_adam:
-            own_step(gradient, variable, rates()[place])
+        if is_fused:
+            adam.fused_step(optimizer, gradient, variable, rates()[place])
             return
         with _at_count(optimizer, tf.gather(counts, place), rate):
             own_step(gradient, variable, rate)

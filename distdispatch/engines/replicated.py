@@ -63,7 +63,9 @@ class Replicated:
         handed_on = (tensor for stage in self.stages[:-1] for tensor in stage.graph.outputs)
         self.is_compiled = jit_compile and not any(t.dtype == tf.variant for t in handed_on)
         devices, nodes = len(replicas.ids), wiring.definition.node
-        is_large = devices > _MOST_COPIES and len(nodes) * devices > _MOST_COPIED_OPS
+        # Grappler takes minutes over copies of stages that hand one another many tensors.
+        is_dear = devices > _MOST_COPIES or (len(self.stages) > 1 and not recomputes)
+        is_large = is_dear and len(nodes) * devices > _MOST_COPIED_OPS
         function = functools.partial(
             graphs.Function,
             is_compiled=self.is_compiled,

@@ -12,7 +12,7 @@ from distdispatch.compat import adam
 from distdispatch.compat import keras as keras_compat
 from tests.toys import arrays, built, strategy_of
 
-CHECKS = (keras_compat._check_global_seeds, adam._check_formula)
+CHECKS = (keras_compat._check_global_seeds, adam.check_formula)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,7 @@
 """Each way to cut an entry or to save memory, on GPUs. CPUs test their values."""
 
-import unittest
-
 import os
+import unittest
 
 import keras
 import numpy as np
