@@ -70,6 +70,8 @@ def _close_names(name: str, known: Sequence[str]) -> list[str]:
         while min(len(ours), len(theirs)) > 1 and ours[-1] == theirs[-1]:
             del ours[-1], theirs[-1]
         one, two = ".".join(ours).casefold(), ".".join(theirs).casefold()
+        if sorted(one) == sorted(two):  # Letters have changed places.
+            return True
         is_start = one.startswith(two) or two.startswith(one)  # As "max" is of "maximum".
         return difflib.SequenceMatcher(None, one, two).ratio() >= (0.6 if is_start else 0.7)
 

@@ -7,6 +7,7 @@ from distdispatch.text import nearest_path, suggestion
     ("typed", "meant"),
     [
         ("modle.npz", "model.npz"),
+        ("jbo.py", "job.py"),
         ("a.npy", "a.npz"),
         ("model", "model.npz"),
         ("Digits", "digits"),
