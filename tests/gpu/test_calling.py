@@ -63,6 +63,7 @@ def test_virtual_cpus_beside_gpus_compute_the_true_values(engine):
     assert not counts.allocations.any()
 
 
+@pytest.mark.slow
 @engines
 @on_null_gpus(2)
 def test_without_a_strategy_an_entry_runs_on_the_first_gpu(engine):

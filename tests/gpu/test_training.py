@@ -314,6 +314,7 @@ def test_an_embedding_adds_two_reads_at_most_and_stays_off_other_gpus():
     assert not in_all.allocations[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "dtype", "clipnorm"),
     [

@@ -99,6 +99,7 @@ def test_batches_hold_each_row_once_and_whole_in_few_widths(pretrained):
         assert {ids.shape[1] for ids, _ in batches} == {8, 16, 19}
 
 
+@pytest.mark.slow
 def test_the_recipe_learns_all_three_tasks_and_keeps_its_best(tmp_path, capfd):
     data, encoder = write_corpora(tmp_path / "data"), write_encoder(tmp_path / "bert")
     flags = [f"--data_dir={data}", f"--encoder={encoder}", f"--run_dir={tmp_path / 'run'}"]

@@ -262,6 +262,7 @@ OBJECTIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OBJECTIVES)
 def test_an_objective_on_the_whole_batch_equals_a_gradient_tape(case, mode, caplog):
     batches = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)

@@ -141,6 +141,7 @@ def test_a_real_difference_is_named_with_its_cause(case):
         check(build, steps=1)
 
 
+@pytest.mark.slow
 def test_a_difference_shows_at_a_fine_tuning_rate_and_rtol_can_allow_it():
     build = compiled_with(
         lambda: keras.optimizers.AdamW(1e-7), loss=falsely_per_row(slightly_centred)

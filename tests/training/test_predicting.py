@@ -71,6 +71,7 @@ class AlwaysDropout(layers.Dropout):
         return super().call(x, training=True)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_as_if_nothing_had_been_predicted():
     def run(predicts):
         models = built(strategy_of(2), heads, "adam", middle=lambda: [AlwaysDropout(0.5)])

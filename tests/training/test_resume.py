@@ -54,7 +54,16 @@ def steps_logged(directory):
     ]
 
 
-def test_a_resumed_run_is_bit_identical_to_an_unbroken_one(mode, tmp_path):
+def test_a_resumed_run_is_bit_identical_to_an_unbroken_one(tmp_path):
+    assert_resumes_exactly({"strategy": strategy_of(2)}, tmp_path)
+
+
+@pytest.mark.slow
+def test_so_it_is_in_every_mode(mode, tmp_path):
+    assert_resumes_exactly(mode, tmp_path)
+
+
+def assert_resumes_exactly(mode, tmp_path):
     unbroken, expected = trainer_of(None, noisy_heads, shuffled, **mode)
     trainer_of(tmp_path, noisy_heads, shuffled, **mode)[0].train(13)
     resumed, models = trainer_of(tmp_path, noisy_heads, shuffled, **mode)

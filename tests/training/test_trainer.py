@@ -180,6 +180,7 @@ def test_tracing_stops_though_rows_and_lengths_vary(mode):
     assert len(traces) == count and w.numpy() == pytest.approx(-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule, counts",
     [("repeat", {"a": 10, "b": 10}), ("drop", {"a": 3, "b": 6}), ("stop", {"a": 3, "b": 3})],
