@@ -12,7 +12,7 @@ from distdispatch.devices.batches import on_host
 from distdispatch.devices.cluster import watchdog
 from distdispatch.devices.replicas import Replicas
 from distdispatch.engines import packing
-from distdispatch.engines.replicated import Replicated
+from distdispatch.engines.replicated import Replicated, trace_as_one_device
 from distdispatch.engines.tracing import Trace, specs_of
 
 # Clusters count apart, because their workers must agree and may have local jobs too.
@@ -47,7 +47,8 @@ class Collectives:
         specs = specs_of(list(values[0]))
         if (key := tuple(specs)) not in self._reducers:
             # A collective takes its rank from its device, so one trace serves all replicas.
-            self._reducers[key] = Replicated.of(replicas, self._across_devices, [specs])
+            trace = trace_as_one_device(self._across_devices, [specs])
+            self._reducers[key] = Replicated(replicas, trace, frees_inputs=True)
         return self._reducers[key].on_all([[list(mine)] for mine in values])
 
     def all_gather(self, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -42,6 +42,7 @@ class Replicated:
         wiring: Where the trace has all-reduces, or has been edited.
         jit_compile: Whether XLA compiles it, where it can.
         recomputes: Whether each stage starts afresh, for `stage_on`.
+        frees_inputs: Whether it is always copied into its caller. A call keeps its inputs alive.
         stand_ins: Pairs of a variable that the trace uses, and one to use in its place.
     """
 
@@ -53,6 +54,7 @@ class Replicated:
         *,
         jit_compile: bool = False,
         recomputes: bool = False,
+        frees_inputs: bool = False,
         stand_ins: Sequence[tuple[tf.Variable, tf.Variable]] = (),
     ) -> None:
         self._replicas, self._trace, self._graph = replicas, trace, trace.concrete.graph
@@ -65,7 +67,7 @@ class Replicated:
         devices, nodes = len(replicas.ids), wiring.definition.node
         # Grappler takes minutes over copies of stages that hand one another many tensors.
         is_dear = devices > _MOST_COPIES or (len(self.stages) > 1 and not recomputes)
-        is_large = is_dear and len(nodes) * devices > _MOST_COPIED_OPS
+        is_large = is_dear and not frees_inputs and len(nodes) * devices > _MOST_COPIED_OPS
         function = functools.partial(
             graphs.Function,
             is_compiled=self.is_compiled,
