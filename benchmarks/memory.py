@@ -11,7 +11,8 @@ import tensorflow as tf
 import distdispatch as dd
 from benchmarks import cuts
 from benchmarks.measuring import machine
-from distdispatch.recipes import text, text_encoder, text_pretrained
+from distdispatch.encoders import model as encoders
+from distdispatch.encoders.pretrained import ENCODER, find
 
 _GPUS, _LAYERS = 8, 17
 # The layers' width, the rows on each device, and the option.
@@ -70,7 +71,7 @@ def minilm() -> None:
     print(cuts.HEADER)
     in_four = functools.partial(trainer, micro_batch=_ROWS // 2 // 4)
     with dd.mirrored_strategy(2).scope():
-        encoder = text_encoder.load(text_pretrained.find(text.ENCODER))
+        encoder = encoders.load(find(ENCODER))
         encoder.get_layer("word_embeddings").trainable = False
         ways = {
             "Plain": lambda: trainer(classifying),

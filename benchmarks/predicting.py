@@ -10,7 +10,8 @@ import tensorflow as tf
 
 import distdispatch as dd
 from benchmarks.measuring import in_turns, machine, ratio, spread
-from distdispatch.recipes import text_encoder, text_pretrained
+from distdispatch.encoders import model as encoders
+from distdispatch.encoders.pretrained import ENCODER, find
 
 ROUNDS = 5
 CASES = [(64, 32, 4), (8, 16, 16), (2, 16, 24)]  # Rows in a batch, their length, and batches.
@@ -33,10 +34,10 @@ def memory(strategy: tf.distribute.Strategy) -> None:
 
 
 def speed(strategy: tf.distribute.Strategy) -> None:
-    pretrained = text_pretrained.find(text_pretrained.ENCODER)
+    pretrained = find(ENCODER)
     with strategy.scope():
         ids = keras.Input((None,), dtype="int32")
-        features = keras.layers.GlobalAveragePooling1D()(text_encoder.load(pretrained)(ids))
+        features = keras.layers.GlobalAveragePooling1D()(encoders.load(pretrained)(ids))
         model = keras.Model(ids, keras.layers.Dense(150)(features))
         model.compile("sgd", "mse")
     tokens = np.random.default_rng(0).integers(1000, 30000, (256, 32), np.int32)

@@ -14,6 +14,7 @@ from .feeding import slices as slices
 from .group.model_group import ModelGroup as ModelGroup
 from .group.model_group import Prediction as Prediction
 from .job import Job as Job
+from .job_files.building import job_from_file as job_from_file
 from .layers import RandomChoice as RandomChoice
 from .policies.planning import plan as plan
 from .policies.planning import probabilities as probabilities

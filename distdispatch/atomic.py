@@ -26,15 +26,22 @@ def publish(temporary: Path, final: Path) -> None:
     sync(final.parent)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Replaces the content of `path` in one step."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary file's name. If nothing fails, that file takes the place of `path`."""
     temporary = path.with_name(f".tmp-{uuid.uuid4().hex}")
     try:
         with naming(path):
-            temporary.write_bytes(content)
+            yield temporary
             publish(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replaces the content of `path` in one step."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
 
 
 @contextlib.contextmanager

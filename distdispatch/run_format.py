@@ -21,6 +21,7 @@ FORMAT = 3
 MARKER = "run.json"
 CHECKPOINTS = "checkpoints"
 BEST = "best"
+JOB = "job/job.json"  # What a run keeps of its job file.
 TENSORBOARD = "tensorboard"
 TEMPORARY = ".tmp-"
 _NAME = re.compile(r"step-(\d+)\.zip")

@@ -23,6 +23,11 @@ def printable(name: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
 
 
+def inert_in_spreadsheets(text: str) -> str:
+    """Returns a CSV cell that a spreadsheet shows as text, even if it looks like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
 def listing(names: Iterable[object], limit: int = 8) -> str:
     """Returns the first names, quoted, and a count of the rest."""
     quoted = [repr(name) for name in names]

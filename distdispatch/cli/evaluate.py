@@ -1,29 +1,35 @@
 """`distdispatch evaluate`: a run's figures on its held-out data, from its best or last weights."""
 
 import contextlib
+import dataclasses
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from distdispatch.cli import redirects, startup, stored_run
+from distdispatch.cli import file_flags, redirects, startup, stored_run
+from distdispatch.cli.errors import UsageError
 from distdispatch.cli.tables import print_table
 from distdispatch.job import Job
-from distdispatch.text import for_json, listing
+from distdispatch.text import for_json, listing, printable
 from distdispatch.training.reporting.report import Metrics
 
 if TYPE_CHECKING:
+    from distdispatch.job_files.building import Splits
     from distdispatch.training.trainer import Trainer
 
-USAGE = "distdispatch evaluate RUN [flags] [the recipe's flags]"
+USAGE = "distdispatch evaluate RUN [FILE] [flags] [the recipe's flags]"
 _OPTIONS = ("seed", "jit_compile", "micro_batch", "shard_optimizer")
+_logger = logging.getLogger("distdispatch")
 
 
 def define_flags(values: flags.FlagValues) -> None:
     stored_run.define_flags(values, _OPTIONS)
     meaning = "Also show the cosine between each pair of entries' gradients."
     flags.DEFINE_bool("affinity", False, meaning, flag_values=values)
+    file_flags.define(values, is_labelled=True)
     startup.define_devices(values)
     meaning = "Print one JSON object, and nothing else, on standard output."
     flags.DEFINE_bool("json", False, meaning, flag_values=values)
@@ -31,7 +37,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
-    run = stored_run.parse(values, arguments, _OPTIONS)
+    run, file = stored_run.parse(values, arguments, _OPTIONS, takes_file=True)
+    if isinstance(run, stored_run.JobRun):
+        run = dataclasses.replace(run, rows=_rows(run, file, values))
     startup.parse_devices(values.devices)  # A wrong value fails before TensorFlow loads.
     startup.load_tensorflow(values.verbose)
     from distdispatch.devices.cluster.strategy import replica_names
@@ -63,6 +71,26 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
         _print_evaluation(evaluation)
     if cosines is not None:
         _print_cosines(cosines, list(job.registry))
+
+
+def _rows(run: stored_run.JobRun, file: str | None, values: flags.FlagValues) -> "Splits":
+    """Reads `file`, or else the files that the run was trained with."""
+    from distdispatch.job_files import matching, reading, splits
+
+    tasks, labels = run.record.spec.tasks, run.record.labels
+    if file is None:
+        names = list(tasks if values.affinity else values.task or tasks)
+        run.require_files(names)
+        return {name: splits.read_task(tasks[name], labels[name]).splits for name in names}
+    if values.affinity:
+        raise UsageError("--affinity reads the run's own training files. Leave out FILE.")
+    table, fitting = matching.match(tasks, file_flags.request(values, file), is_labelled=True)
+    found = {}
+    for name, task in fitting.items():
+        rows = reading.read(task, table, labels[name])[0]
+        _logger.info("%s: %s", printable(name), splits.in_words(task, rows))
+        found[name] = {"test": rows}
+    return found
 
 
 def _evaluation(trainer: "Trainer", job: Job, tasks: Sequence[str] | None) -> Metrics:

@@ -9,6 +9,8 @@ from absl import flags
 from distdispatch.cli import startup, stored_run
 from distdispatch.cli.errors import UsageError
 from distdispatch.job import Job
+from distdispatch.job_files import serving
+from distdispatch.job_files.job import FileJob
 from distdispatch.step.objective import Objective
 from distdispatch.text import listing, printable
 
@@ -28,7 +30,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues, arguments: list[str]) -> None:
-    run = stored_run.parse(values, arguments, _OPTIONS)
+    run, _ = stored_run.parse(values, arguments, _OPTIONS, takes_file=False)
     if not values.output:
         raise UsageError("Name the folder to write: --output=FOLDER.")
     startup.load_tensorflow(values.verbose)
@@ -37,7 +39,9 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     from distdispatch.compat import tensorflow as tf_compat
     from distdispatch.exporting import saved_model
 
-    saved_model.checked_folder(values.output, values.overwrite)  # Before the models are built.
+    # Before the models are built.
+    beside = serving.NAMES if isinstance(run, stored_run.JobRun) else ()
+    saved_model.checked_folder(values.output, values.overwrite, beside)
     if not tf_compat.has_started():
         tf.config.set_visible_devices([], "GPU")  # The run may still be training on them.
     strategy = tf.distribute.get_strategy()
@@ -46,9 +50,14 @@ def execute(values: flags.FlagValues, arguments: list[str]) -> None:
     _, loaded = run.load(job, strategy)
     entries = {name: job.registry[name] for name in names}
     inputs = _example_inputs(job, names)
-    saved_model.export(entries, values.output, overwrite=values.overwrite, inputs=inputs)
+    files = serving.files_of(job, names) if beside and isinstance(job, FileJob) else {}
+    saved_model.export(
+        entries, values.output, overwrite=values.overwrite, inputs=inputs, files=files
+    )
     print(f"Exported {stored_run.in_words(loaded)}, to {printable(values.output)}")
     print(f"Signatures: {printable(', '.join(entries))}")
+    if files:
+        print(f"Beside them: {', '.join(files)}")
 
 
 def _predicting_entries(job: Job) -> list[str]:

@@ -13,6 +13,7 @@ from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.devices.cluster.strategy import replica_names
 from distdispatch.devices.replicas import Replicas
 from distdispatch.job import Job
+from distdispatch.job_files.job import FileJob
 from distdispatch.policies.picker import Picker
 from distdispatch.training.epochs import Lengths
 from distdispatch.training.reporting.progress import show_progress
@@ -37,12 +38,17 @@ def steps_of(job: Job, strategy: tf.distribute.Strategy) -> int | None:
 def run(job: Job, strategy: tf.distribute.Strategy, flagfile: str) -> Outcome:
     """Runs a job to which the flags have been applied, and records `flagfile` in its directory."""
     directory = Path(job.directory).expanduser() if job.directory and is_chief(strategy) else None
+    record = job.record if isinstance(job, FileJob) else None
+    if record and job.directory:
+        record.require_same_run(Path(job.directory).expanduser())
     if job.on_start:
         job.on_start(job.steps)
     runner = _Training(job, strategy) if job.train else _Calling(job, strategy)
     if directory:  # Only now is it known not to hold another run.
         directory.mkdir(parents=True, exist_ok=True)
         atomic.write_bytes(directory / "run.flags", flagfile.encode(errors="surrogateescape"))
+        if record:
+            record.write(directory)
     results = runner.run()
     for name, extra in ((job.on_finish and job.on_finish(directory)) or {}).items():
         results.evaluation.setdefault(name, {}).update(extra)
@@ -67,9 +73,10 @@ class _Training:
         job, trainer = self._job, self._trainer
         report = trainer.train(job.steps, callbacks=job.callbacks, progress=True)
         best = trainer.restore_best() if report.best else None
-        held_out = job.eval_data
-        if held_out is None and job.validation is not None:
-            held_out = job.validation.data
+        held_out, validation = job.eval_data, job.validation
+        if held_out is None and validation is not None:
+            held_out = validation.data
+        every = validation.every if validation and not validation.at_end else 1
         return Results(
             step=trainer.step,
             counts=trainer.counts,
@@ -77,7 +84,7 @@ class _Training:
             metrics=report.metrics,
             evaluation={} if held_out is None else trainer.evaluate(held_out),
             best=best,
-            unvalidated_steps=trainer.step % job.validation.every if job.validation else 0,
+            unvalidated_steps=trainer.step % every,
             seconds=report.seconds,
         )
 

@@ -17,11 +17,12 @@ from distdispatch.recipes import BUILT_IN
 from distdispatch.text import printable, suggestion
 
 COMMANDS = {
-    "run": "Run a recipe across the devices.",
+    "run": "Run a job file or a recipe across the devices.",
     "check": "Check that a recipe trains on several devices as on one.",
     "plan": "Show the mix that weights and a policy give.",
     "show": "Show where runs stand, or plot them.",
     "evaluate": "Evaluate a run's best weights, or else its last.",
+    "predict": "Write a file's rows with the answers of a job file's run.",
     "export": "Write a run's weights as one SavedModel.",
     "devices": "Show the devices that a run would use.",
     "inspect": "List the tensors in a weights file.",
@@ -69,7 +70,7 @@ def _dispatch(arguments: list[str]) -> int:
     if first == "--version":
         print(distdispatch.__version__)
         return 0
-    if first.startswith("-") or first in BUILT_IN or ":" in first:
+    if first.startswith("-") or first in BUILT_IN or ":" in first or first.endswith(".toml"):
         arguments.insert(0, "run")
     name, *rest = arguments
     if name not in COMMANDS:

@@ -20,8 +20,11 @@ from distdispatch.job import Job
 from distdispatch.recipes import BUILT_IN
 from distdispatch.text import suggestion
 
-RECIPES_HELP = "RECIPE is FILE.py:FUNCTION, MODULE:FUNCTION, or one of:\n" + "\n".join(
-    f"  {name:12} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
+RECIPES_HELP = (
+    "RECIPE is a job file (FILE.toml), FILE.py:FUNCTION, MODULE:FUNCTION, or one of:\n"
+    + "\n".join(
+        f"  {name:12} {about}{recipe_flags.describe(name)}" for name, about in BUILT_IN.items()
+    )
 )
 # Their values cannot name a file, a host or a command.
 _HARMLESS = (flags.BooleanParser, flags.IntegerParser, flags.FloatParser, flags.EnumParser)
@@ -98,6 +101,14 @@ def find(name: str, values: flags.FlagValues, rest: list[str]) -> Recipe:
     """Returns the recipe of that name. `rest` has the arguments for its own flags."""
     if name in BUILT_IN:
         return Recipe(f"distdispatch.recipes.{name}", "job", recipe_flags.parse(name, values, rest))
+    if name.lower().endswith(".toml"):
+        from distdispatch.job_files import spec
+
+        parsing.refuse_extra(rest, values)
+        if not (path := Path(name).expanduser()).is_file():
+            raise missing_path("job file", path)
+        spec.read(path)  # A wrong key fails before TensorFlow loads.
+        return Recipe("distdispatch.job_files.building", "job_from_file", {"path": path})
     return Recipe(*_locate(name), unparsed=rest)
 
 
@@ -140,7 +151,7 @@ def _locate(text: str) -> tuple[Path | str, str]:
     if not location:
         raise UsageError(
             f"There is no recipe {text!r}. {suggestion(text, BUILT_IN)} Your own is "
-            "FILE.py:FUNCTION or MODULE:FUNCTION."
+            "FILE.toml, FILE.py:FUNCTION or MODULE:FUNCTION."
         )
     if location.lower().endswith(".py") or os.sep in location:
         path = Path(location).expanduser()

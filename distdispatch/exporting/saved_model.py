@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import keras
@@ -32,6 +32,7 @@ def export(
     *,
     overwrite: bool = False,
     inputs: Mapping[str, Specs | Batch] | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> None:
     """Writes one SavedModel, with a signature for each entry under the entry's name.
 
@@ -44,6 +45,7 @@ def export(
         overwrite: Whether to replace a SavedModel that is there. Nothing else is ever replaced.
         inputs: `{name: inputs}`, as one batch or as `tf.TensorSpec`s, for the entries that have no
             `keras.Input`. The batch axis is left open, and so is a batch's length.
+        files: `{name: content}` of files to put beside it, such as labels.
 
     Raises:
         FileExistsError: `path` is taken.
@@ -63,7 +65,10 @@ def export(
         raise ValueError(f"inputs has {name!r}, which is not an entry. {hint}")
     if not _is_chief(registry):
         return
-    folder = checked_folder(path, overwrite)
+    files = files or {}
+    for name in (name for name in files if name in _CONTENTS or Path(name).name != name):
+        raise ValueError(f"files has {name!r}. Give a plain name that the SavedModel does not use.")
+    folder = checked_folder(path, overwrite, files)
     with graphs.at_top_level(), on_host(), progress_bar(len(registry) + 1) as begin:
         traced, seeds = {}, keras.random.SeedGenerator()  # A trace does not keep the seeds alive.
         with keras_compat.global_seeds_from(seeds):
@@ -71,14 +76,16 @@ def export(
                 begin(f"tracing {name!r}")
                 traced[name] = signatures.trace(name, target, inputs.get(name))
         begin(f"writing {folder.name}")
-        with atomic.naming(folder), _becoming(folder, overwrite) as temporary:
+        with atomic.naming(folder), _becoming(folder, overwrite, files) as temporary:
+            for name, content in files.items():
+                (temporary / name).write_bytes(content)
             try:
                 saved_models.write(traced, temporary)
             except tf.errors.OpError as error:  # As from a full disk.
                 raise OSError(errno.EIO, error.message) from error
 
 
-def checked_folder(path: str | os.PathLike[str], overwrite: bool) -> Path:
+def checked_folder(path: str | os.PathLike[str], overwrite: bool, files: Iterable[str]) -> Path:
     """Returns the folder to write, and raises unless it is free or may be replaced."""
     if "://" in os.fspath(path):
         raise ValueError(f"path must be a local or mounted folder; got {path!r}.")
@@ -86,7 +93,7 @@ def checked_folder(path: str | os.PathLike[str], overwrite: bool) -> Path:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, and a SavedModel is a folder. Choose another.")
     names = set(os.listdir(folder)) if folder.exists() else set()
-    if others := names - _CONTENTS if saved_models.GRAPH_FILE in names else names:
+    if others := names - {*_CONTENTS, *files} if saved_models.GRAPH_FILE in names else names:
         raise FileExistsError(
             f"{folder} holds {listing(sorted(others))}, which an export would delete. Choose a "
             "new folder."
@@ -106,13 +113,13 @@ def _is_chief(entries: Mapping[str, keras.Model | Objective]) -> bool:
 
 
 @contextlib.contextmanager
-def _becoming(folder: Path, overwrite: bool) -> Iterator[Path]:
+def _becoming(folder: Path, overwrite: bool, files: Iterable[str]) -> Iterator[Path]:
     """Gives a temporary folder, which takes the place of `folder` if nothing fails."""
     new, old = (folder.with_name(f".tmp-{uuid.uuid4().hex}") for _ in range(2))
     new.mkdir(parents=True)
     try:
         yield new
-        if checked_folder(folder, overwrite).exists():
+        if checked_folder(folder, overwrite, files).exists():
             folder.rename(old)  # No folder can be renamed over one that has files.
         atomic.publish(new, folder)
     finally:

@@ -1,24 +1,29 @@
 """Fine-tunes a pretrained BERT on a query's intent, its domain, and parts of speech."""
 
-import math
 import os
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import keras
-from keras import layers, ops
-from keras.optimizers.schedules import CosineDecay
+import numpy as np
 
 import distdispatch as dd
 from distdispatch.checks import whole_number
-from distdispatch.recipes import text_batches, text_corpora, text_encoder, text_pretrained
-from distdispatch.recipes.text_pretrained import ENCODER
+from distdispatch.encoders import model as encoders
+from distdispatch.encoders import pretrained
+from distdispatch.encoders.config import Config
+from distdispatch.encoders.pretrained import ENCODER
+from distdispatch.encoders.tokenizer import Tokenizer
+from distdispatch.job_files import batches
+from distdispatch.job_files.batches import Examples
+from distdispatch.job_files.optimizer import HEADS_SPEED_UP, FineTuning
+from distdispatch.recipes import text_corpora
 from distdispatch.text import nearest_path
 
 STEPS = 800
-_WARM_UP_SHARE = 0.05
-_HEADS_SPEED_UP = 50  # The heads start untrained, so they need a higher rate than the trunk.
+_LONGEST = 128
+_WIDTHS = range(8, _LONGEST, 8)
 
 
 def job(
@@ -33,7 +38,7 @@ def job(
 
     Args:
         data_dir: A folder with CLINC150's two files and a .conllu treebank.
-        encoder: A BERT's name on the Hugging Face Hub, or its folder.
+        encoder: An encoder's name on the Hugging Face Hub, or its folder.
         batch_size: The queries in a batch, over all devices.
         learning_rate: The trunk's peak rate.
         steps: The run's length, which the rates follow. The launcher's flags override it.
@@ -45,44 +50,35 @@ def job(
     steps = whole_number("steps", steps, least=1)
     folder = _checked_folder(data_dir)
     queries, treebank = text_corpora.read_queries(folder), text_corpora.read_treebank(folder)
-    pretrained = text_pretrained.find(encoder)
-    trunk = text_encoder.load(pretrained)
-    # The word vectors are half of the weights, and a small corpus holds few of the words.
-    trunk.get_layer("word_embeddings").trainable = False
+    found = pretrained.find(encoder, _LONGEST)
+    trunk = encoders.load(found)
+    encoders.freeze_words(trunk)
 
-    def examples(split: str) -> dict[str, text_batches.Examples]:
-        rows = queries.splits[split]
-        texts = [row.text for row in rows]
+    def examples(split: str) -> dict[str, Examples]:
+        rows, sentences = queries.splits[split], treebank[split]
+        texts = batches.tokenized(found.tokenizer, [row.text for row in rows], with_segments=False)
+        labels = {"intent": [row.intent for row in rows], "domain": [row.domain for row in rows]}
         return {
-            "intent": text_batches.classified(pretrained, texts, [row.intent for row in rows]),
-            "domain": text_batches.classified(pretrained, texts, [row.domain for row in rows]),
-            "pos": text_batches.tagged(pretrained, treebank[split], cut=split == "train"),
-        }
+            name: Examples((texts.columns["ids"], np.array(some, np.int32)), texts.lengths)
+            for name, some in labels.items()
+        } | {"pos": _tagged(found.tokenizer, sentences, only_first=split == "train")}
 
     training = examples("train")
-    trunk_rate, heads_rate = _schedule(learning_rate), _schedule(learning_rate * _HEADS_SPEED_UP)
-    optimizer = _optimizer(trunk_rate, heads_rate)
-
-    def fit_rates_to(length: int | None) -> None:
-        length = length or steps
-        for rate in (trunk_rate, heads_rate):
-            rate.warmup_steps = math.ceil(length * _WARM_UP_SHARE)
-            rate.decay_steps = max(length - rate.warmup_steps, 1)
-
-    fit_rates_to(steps)
+    tuning = FineTuning(learning_rate, learning_rate * HEADS_SPEED_UP, steps)
     classes = {"intent": queries.intents, "domain": queries.domains, "pos": text_corpora.TAGS}
     registry, data = dd.Registry(), {}
     for seed, (name, labels) in enumerate(classes.items()):
-        model = _with_head(trunk, name, len(labels), pretrained.config.pad_token_id)
+        model = _with_head(trunk, name, len(labels), found.config)
         loss = keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
         accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
-        model.compile(optimizer, loss, weighted_metrics=[accuracy])
-        registry.add(name, model, weight=training[name].label_count)
+        model.compile(tuning.optimizer, loss, weighted_metrics=[accuracy])
+        labelled = training[name].columns[-1].values if name == "pos" else training[name].lengths
+        registry.add(name, model, weight=np.count_nonzero(labelled))
         # A sentence of the treebank is about twice as long as a query.
         rows = (batch_size + 1) // 2 if name == "pos" else batch_size
-        data[name] = text_batches.shuffled(training[name], rows, seed)
+        data[name] = batches.shuffled(training[name], rows, seed, _WIDTHS)
     validation, test = (
-        {name: text_batches.in_order(some, 4 * batch_size) for name, some in examples(s).items()}
+        {n: batches.in_order(some, 4 * batch_size, _WIDTHS) for n, some in examples(s).items()}
         for s in ("val", "test")
     )
     return dd.Job(
@@ -93,7 +89,7 @@ def job(
         policy=dd.policies.weighted(temperature=2),
         validation=dd.Validation(validation, every=200, monitor=mean_accuracy, mode="max"),
         eval_data=test,
-        on_start=fit_rates_to,
+        on_start=tuning.fit_to,
     )
 
 
@@ -101,29 +97,22 @@ def mean_accuracy(evaluation: Mapping[str, Mapping[str, float]]) -> float:
     return statistics.fmean(metrics["accuracy"] for metrics in evaluation.values())
 
 
-def _with_head(trunk: keras.Model, name: str, classes: int, pad: int) -> keras.Model:
+def _tagged(
+    tokenizer: Tokenizer, sentences: Sequence[text_corpora.Sentence], only_first: bool
+) -> Examples:
+    """Only a word's first piece has a weight."""
+    words, tags = zip(*sentences, strict=True)
+    ids, marks, _ = batches.windows(tokenizer, words, tags, only_first=only_first)
+    labels = marks.with_values(np.maximum(marks.values, 0), 0)
+    weights = marks.with_values((marks.values != batches.NO_LABEL).astype(np.float32), 0)
+    return Examples((ids, labels, weights), ids.lengths)
+
+
+def _with_head(trunk: keras.Model, name: str, classes: int, config: Config) -> keras.Model:
     ids = keras.Input((None,), dtype="int32", name="ids")
-    features = trunk(ids)
-    if name != "pos":
-        features = layers.GlobalAveragePooling1D()(features, mask=ops.not_equal(ids, pad))
-    logits = layers.Dense(classes, kernel_initializer="zeros", name=f"{name}_head")(features)
-    return keras.Model(ids, logits, name=name)
-
-
-def _schedule(peak: float) -> CosineDecay:
-    """Rises from 0 to `peak`, then falls along a cosine. The job sets how long each part takes."""
-    return CosineDecay(0.0, decay_steps=1, alpha=0.05, warmup_target=peak)
-
-
-def _optimizer(trunk_rate: CosineDecay, heads_rate: CosineDecay) -> keras.Optimizer:
-    def adamw(name: str, rate: CosineDecay) -> keras.Optimizer:
-        part = keras.optimizers.AdamW(rate, weight_decay=0.01, global_clipnorm=1.0, name=name)
-        part.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-        return part
-
-    heads = {r".*_head/.*": adamw("heads", heads_rate)}
-    parts = keras.optimizers.OptimizerMap(adamw("trunk", trunk_rate), heads)
-    return keras.optimizers.MultiOptimizer(parts)
+    features = trunk(ids) if name == "pos" else encoders.mean_over_tokens(trunk(ids), ids, config)
+    head = keras.layers.Dense(classes, kernel_initializer="zeros", name=f"{name}_head")
+    return keras.Model(ids, head(features), name=name)
 
 
 def _checked_folder(data_dir: str | os.PathLike[str] | None) -> Path:

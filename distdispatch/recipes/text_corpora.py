@@ -1,20 +1,14 @@
 """Reads CLINC150 and CoNLL-U treebanks. Nothing here needs TensorFlow."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from distdispatch.text import decoded, nearest_path, suggestion
-
-try:
-    from conllu.exceptions import ParseException
-    from conllu.parser import parse_line
-except ModuleNotFoundError:
-    raise ImportError(
-        "The text recipe needs conllu. Install the extra: distdispatch[text]."
-    ) from None
+from distdispatch.encoders.config import read_settings
+from distdispatch.tables import conll
+from distdispatch.tables.table import Dialect
+from distdispatch.text import decoded, suggestion
 
 SPLITS = ("train", "val", "test")
 # Universal Dependencies' parts of speech.
@@ -25,7 +19,6 @@ TAGS = (
 
 _CLINC = "Get it from the data folder of github.com/clinc/oos-eval."
 _TREEBANK = "Get one from github.com/UniversalDependencies, such as UD_English-PUD."
-_FIELDS = ("id", "form", "lemma", "upos")
 
 
 class Query(NamedTuple):
@@ -60,7 +53,7 @@ def read_queries(folder: Path) -> Queries:
     intents, domains = sorted(domain_of), sorted(set(domain_of.values()))
     labels = {name: (i, domains.index(domain_of[name])) for i, name in enumerate(intents)}
     path = folder / "data_small.json"
-    content, splits = read_json(path, _CLINC), dict[str, list[Query]]()
+    content, splits = read_settings(path, _CLINC), dict[str, list[Query]]()
     for split in SPLITS:
         rows = content.get(split)
         if not rows or not isinstance(rows, list):
@@ -108,24 +101,9 @@ def read_treebank(folder: Path) -> dict[str, list[Sentence]]:
     return splits
 
 
-def read_json(path: Path, remedy: str) -> dict[str, object]:
-    """Returns the object in a JSON file. `remedy` says where to get a sound one."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. {remedy} {nearest_path(path)}".strip())
-    try:
-        content = json.loads(_text_of(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"Line {error.lineno} of {path} is not JSON: {error.msg}. {remedy}"
-        ) from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} does not hold a JSON object. {remedy}")
-    return content
-
-
 def _read_domains(path: Path) -> dict[str, str]:
     domain_of: dict[str, str] = {}
-    for domain, intents in read_json(path, _CLINC).items():
+    for domain, intents in read_settings(path, _CLINC).items():
         if not isinstance(intents, list) or not _is_list_of_text(intents):
             raise ValueError(f"The domain {domain!r} in {path} is not a list of intents. {_CLINC}")
         for intent in intents:
@@ -143,34 +121,16 @@ def _sentences(paths: Iterable[Path]) -> list[Sentence]:
 
 
 def _read_conllu(path: Path) -> list[Sentence]:
-    sentences: list[Sentence] = []
-    # Line by line, because conllu.parse does not say where in a file an error is.
-    for number, line in enumerate(map(str.strip, _text_of(path).split("\n")), 1):
-        if not line or line.startswith("#"):
-            continue
-        subject = f"Line {number} of {path}"
-        try:
-            token = parse_line(line, _FIELDS)
-        except ParseException:
+    table = conll.open_conllu(path, Dialect(), lambda: _text_of(path).split("\n"))
+    sentences, columns = [], (table.index_of("form"), table.index_of("upos"))
+    for row in table.rows():
+        words, tags = (row.cells[column] for column in columns)
+        for index, tag in ((index, tag) for index, tag in enumerate(tags) if tag not in TAGS):
             raise ValueError(
-                f"{subject} is not CoNLL-U: {line[:60]!r}. A line starts with the word's number, "
-                "and has tabs between its columns."
-            ) from None
-        place, word, tag = token["id"], token["form"], token.get("upos", "")
-        if isinstance(place, tuple):  # A contraction's range, or an empty node.
-            continue
-        if place == 1:
-            sentences.append(Sentence([], []))
-        due = len(sentences[-1].words) + 1 if sentences else 1
-        if place != due:
-            raise ValueError(f"{subject} has word number {place}, where {due} is due.")
-        if tag not in TAGS:
-            raise ValueError(
-                f"{subject} has {tag!r:.20} in column 4, which is not a universal part of speech. "
-                f"{suggestion(tag.upper(), TAGS)}"
+                f"{table.place(conll.line_of_word(table, row, index))} has {tag!r:.20} in column "
+                f"4, which is not a universal part of speech. {suggestion(tag.upper(), TAGS)}"
             )
-        sentences[-1].words.append(word)
-        sentences[-1].tags.append(TAGS.index(tag))
+        sentences.append(Sentence(words, list(map(TAGS.index, tags))))
     return sentences
 
 

@@ -1,7 +1,7 @@
 """A loss that `compile` cannot express."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     import keras
@@ -23,6 +23,9 @@ class Objective:
         optimizer: A Keras optimizer.
         uses: Further models, variables and seed generators to checkpoint.
         predict_fn: Takes a batch, and returns what `Trainer.predict` gives for it.
+        score_fn: For metrics over a whole set. `loss_fn` then also returns tensors with a row for
+            each example under "outputs". An evaluation joins those of all its batches as NumPy
+            arrays, and reports the `{metric: value}` that `score_fn` gives for them.
 
     Raises:
         TypeError: `loss_fn` cannot be called.
@@ -45,10 +48,11 @@ class Objective:
         optimizer: "keras.Optimizer",
         uses: "Holder | Sequence[Holder]" = (),
         predict_fn: Callable[..., object] | None = None,
+        score_fn: Callable[[Any], Mapping[str, float]] | None = None,
     ) -> None:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of the batch; got {loss_fn!r}.")
-        self.loss_fn, self.predict_fn = loss_fn, predict_fn
+        self.loss_fn, self.predict_fn, self.score_fn = loss_fn, predict_fn, score_fn
         self.trains = _as_tuple(trains)
         self.optimizer = optimizer
         self.uses = _as_tuple(uses)

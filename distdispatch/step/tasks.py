@@ -71,6 +71,10 @@ class Task(abc.ABC):
     def forward(self, batch: Batch, mode: Mode) -> Output:
         """Traces the forward pass, and updates `metrics`."""
 
+    def scores(self, outputs: Batch) -> dict[str, float]:
+        """Returns the metrics that need an evaluation's `Output.predictions` all at once."""
+        return {}
+
     def runs_own_step(self, mode: Mode = Mode.TRAIN) -> bool:
         """Whether `forward` calls a method that the model overrides, such as `train_step`."""
         return False
@@ -155,11 +159,20 @@ class ObjectiveTask(Task):
                 f"The loss_fn of entry {self.name!r} returned no loss. Return one loss per "
                 'example, or a dict with that under "loss".'
             )
+        if self._objective.score_fn is not None and "outputs" not in values:
+            raise ValueError(
+                f'Entry {self.name!r} has a score_fn, so its loss_fn must return "outputs" for it.'
+            )
+        outputs = () if self._objective.score_fn is None else values.pop("outputs")
         loss = tf.convert_to_tensor(values.pop("loss"))
         wide = tf.float64 if loss.dtype == tf.float64 else tf.float32
         mean = tf.reduce_mean(tf.cast(loss, wide))
         others = {key: tf.reduce_mean(tf.cast(value, wide)) for key, value in values.items()}
-        return Output(mean, {"loss": mean, **others})
+        return Output(mean, {"loss": mean, **others}, outputs if mode is Mode.TEST else ())
+
+    def scores(self, outputs: Batch) -> dict[str, float]:
+        found = self._objective.score_fn(outputs) if self._objective.score_fn else {}
+        return {name: float(value) for name, value in found.items()}
 
     def _declarable(self) -> list[object]:
         return [*self.layers, self._objective.loss_fn]

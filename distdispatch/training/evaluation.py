@@ -1,7 +1,7 @@
 """Passes over held-out data, which leave the training state as it was."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ from distdispatch.devices.cluster.messages import Exchange, fingerprint
 from distdispatch.step.entry import Entry, Variant
 from distdispatch.step.step import Step
 from distdispatch.step.tasks import Variable
+from distdispatch.training.outputs import as_arrays, joined
 from distdispatch.training.reporting.report import Metrics
 
 
@@ -25,6 +26,7 @@ def evaluate(
 ) -> Metrics:
     """Reads each stream once, and runs all the entries that share it on each batch."""
     outcomes: dict[str, list[np.ndarray]] = {name: [] for name in streams}
+    outputs: dict[str, list[Batch]] = {name: [] for name in streams}
     seen: set[Variant] = set()
     results: Metrics = {}
     for stream, names in readers_of(streams).items():
@@ -32,15 +34,28 @@ def evaluate(
             for name in names:
                 stack.callback(entries[name].forget_metrics)
             stack.enter_context(blaming_peers(exchange))
+            trace_for([entries[name] for name in names], stream)
             for batch in batches_of(stream, exchange, cancelled):
                 for name in names:
                     work = entries[name].work(batch)
+                    layout = work.variant.program.layout
                     if work.variant not in seen:
                         seen.add(work.variant)
-                        stack.enter_context(unchanged(work.variant.program.layout.written))
-                    outcomes[name].append(step.prepare([work])().tensors[0].numpy())
+                        stack.enter_context(unchanged(layout.written))
+                    outcome, *tensors = step.prepare([work])().tensors
+                    outcomes[name].append(outcome.numpy())
+                    outputs[name].append(as_arrays(layout.predictions, tensors))
             results |= {name: entries[name].summarise(outcomes[name]).metrics for name in names}
+        for name in names:
+            results[name] |= entries[name].task.scores(joined(outputs.pop(name)))
     return {name: results[name] for name in streams}
+
+
+def trace_for(entries: Iterable[Entry], stream: Stream) -> None:
+    """A source that states a width as open saves the trace for its first batch's own width."""
+    if stream.signature is not None:
+        for entry in entries:
+            entry.expect(stream.signature)
 
 
 def readers_of(streams: Mapping[str, Stream]) -> dict[Stream, list[str]]:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from distdispatch.data.stream import Stream
 from distdispatch.devices import scopes
-from distdispatch.devices.batches import Batch, Leaf, on_host
+from distdispatch.devices.batches import Batch, on_host
 from distdispatch.devices.cluster.messages import Exchange
 from distdispatch.step.averages import Averages
 from distdispatch.step.entry import Entry
@@ -15,6 +14,7 @@ from distdispatch.step.step import Step
 from distdispatch.terminal import progress_bar
 from distdispatch.text import listing
 from distdispatch.training import evaluation
+from distdispatch.training.outputs import as_arrays, joined
 
 
 def predict_all(
@@ -36,7 +36,7 @@ def predict_all(
             for batch in predict(names, stream):
                 found.append(batch)
                 advance(description)
-        outputs |= _joined(found)
+        outputs |= joined(found)
     return {name: outputs[name] for name in streams}
 
 
@@ -55,30 +55,10 @@ def predict_batches(
                 scopes.write(variable, own_state[id(variable)])
             _, *tensors = step.prepare([work])().tensors
             own_state.update((id(variable), scopes.read(variable)) for variable in layout.written)
-        supply, specs = iter(tensors), tf.nest.flatten(layout.predictions, expand_composites=True)
-        leaves = [None if spec is None else next(supply) for spec in specs]
-        outputs = tf.nest.pack_sequence_as(layout.predictions, leaves, expand_composites=True)
-        return tf.nest.map_structure(_as_array, outputs)
+        return as_arrays(layout.predictions, tensors)
 
+    evaluation.trace_for(entries.values(), stream)
     for batch in evaluation.batches_of(stream, exchange):
         with averages.in_use(), evaluation.blaming_peers(exchange), on_host():
             outputs = {name: predict(entry, batch) for name, entry in entries.items()}
         yield outputs
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    """Joins the outputs of several batches. Rows of unequal widths become an array of arrays."""
-
-    def join(*parts: np.ndarray | None) -> np.ndarray | None:
-        arrays = [np.atleast_1d(part) for part in parts if part is not None]
-        if len({array.shape[1:] for array in arrays}) <= 1:
-            return np.concatenate(arrays) if arrays else None
-        return np.fromiter((row for array in arrays for row in array), object)
-
-    return tf.nest.map_structure(join, *batches)
-
-
-def _as_array(leaf: Leaf) -> np.ndarray | None:
-    if isinstance(leaf, tf.SparseTensor):
-        leaf = tf.sparse.to_dense(tf.sparse.reorder(leaf))
-    return None if leaf is None else leaf.numpy()

@@ -304,7 +304,8 @@ class Trainer:
         settings = {
             **self._picker.description(),
             **self._options.shared_by_workers(),
-            "validation": validation and [validation.every, validation.mode, validation.patience],
+            "validation": validation
+            and [validation.every, validation.at_end, validation.mode, validation.patience],
             "init_from": has_init_from,
         }
         self._exchange.require_same(settings, "Start them all with the same settings.")

@@ -5,7 +5,7 @@ from absl import flags
 
 from distdispatch.recipes import BUILT_IN
 from distdispatch.testing import comparison
-from tests.recipes.tiny_text import write_corpora, write_encoder
+from tests.tiny_text import write_corpora, write_encoder
 
 RECIPE = """
 import keras

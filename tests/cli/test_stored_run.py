@@ -195,7 +195,7 @@ def test_a_built_in_recipe_needs_nothing_more(cli, recipe, signature, inputs, ou
 
 @pytest.mark.slow
 def test_the_text_recipe_reads_its_folders_from_the_run(cli, tmp_path):
-    from tests.recipes.tiny_text import write_corpora, write_encoder
+    from tests.tiny_text import write_corpora, write_encoder
 
     where = f"--data_dir={write_corpora(tmp_path / 'data')}", "--encoder=bert"
     write_encoder(tmp_path / "bert")

@@ -15,7 +15,7 @@ from distdispatch.recipes import text, text_batches, text_encoder, text_pretrain
 from distdispatch.recipes.text_corpora import Sentence
 from tests.gpu.cases import command_on_null_gpus
 from tests.processes import python
-from tests.recipes.tiny_text import PIECES, weights, write_corpora, write_encoder
+from tests.tiny_text import PIECES, weights, write_corpora, write_encoder
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from distdispatch.recipes import text_pretrained
 from distdispatch.recipes.text_corpora import TAGS, read_queries, read_treebank
 from tests.processes import ROOT
-from tests.recipes.tiny_text import CONFIG, conllu, write_corpora, write_encoder
+from tests.tiny_text import CONFIG, conllu, write_corpora, write_encoder
 
 PUBLIC = ROOT.parent / "shared/data/text"
 

@@ -15,7 +15,7 @@ import distdispatch as dd
 from distdispatch.cli.main import main
 from distdispatch.recipes import text, text_pretrained
 from tests.processes import ROOT
-from tests.recipes.tiny_text import write_corpora, write_encoder
+from tests.tiny_text import write_corpora, write_encoder
 
 PAGE = (ROOT / "docs/tutorial.md").read_text("utf-8")
 

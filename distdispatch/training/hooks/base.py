@@ -10,12 +10,14 @@ class Hook(abc.ABC):
 
     Attributes:
         every: It is due at each multiple of this. None means at the end of every loop.
+        at_end: Whether it is also due at the step that `train` was to reach.
         ends_loop: Whether its steps also end a loop, so that the log has a line for them.
         name: Its key in the checkpoint. If a run ends after a hook with a name fell due and before
             it returned, it is called at the start of the next.
     """
 
     every: int | None = None
+    at_end = False
     ends_loop = False
     name: str | None = None
 

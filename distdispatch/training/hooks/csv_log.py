@@ -9,13 +9,12 @@ import msgspec
 from keras import callbacks
 
 from distdispatch import atomic
-from distdispatch.text import printable
+from distdispatch.text import inert_in_spreadsheets, printable
 from distdispatch.training.hooks.keras_callbacks import KerasHook
 from distdispatch.training.reporting.report import Report
 
 # {a file's path: {step: its size when a logger began to append at that step}}
 _STARTS = "csv_starts.json"
-_FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
 class CsvHook(KerasHook):
@@ -68,5 +67,4 @@ def _size_of(path: Path) -> int:
 
 def _as_text(name: str) -> str:
     """Returns a column's name that neither a spreadsheet nor a terminal acts on."""
-    name = printable(name)
-    return f"'{name}" if name.lstrip().startswith(_FORMULA_SIGNS) else name
+    return inert_in_spreadsheets(printable(name))

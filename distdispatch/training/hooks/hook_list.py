@@ -68,7 +68,7 @@ class HookList:
             if self._is_chief:
                 stepper.on_step, stepper.on_trace = shown.show_step, shown.show_tracing
             own = [hook for hook in (self._validator, self._log) if hook is not None]
-            self.schedule.begin([*own, ProgressHook(shown), *hooks])
+            self.schedule.begin([*own, ProgressHook(shown), *hooks], until_step)
             try:
                 yield
             finally:

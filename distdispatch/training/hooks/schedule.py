@@ -37,6 +37,7 @@ class Schedule:
         self.pending: list[str] = []
         self._windows = {"loop": windows.empty()}
         self._step, self._counts = state.step, state.counts
+        self._until_step = state.step
         self._is_in_loop = False
         self._due: list[Hook] = []
 
@@ -58,8 +59,8 @@ class Schedule:
         self._windows, self.pending = self._windows | state["windows"], state["pending"]
         self._step, self._counts = self._state.step, self._state.counts
 
-    def begin(self, hooks: Sequence[Hook]) -> None:
-        self.hooks, self.broken_pipe = hooks, None
+    def begin(self, hooks: Sequence[Hook], until_step: int) -> None:
+        self.hooks, self._until_step, self.broken_pipe = hooks, until_step, None
         self._due = [hook for hook in hooks if hook.name in self.pending]
 
     def next_stop(self, until_step: int) -> int:
@@ -124,6 +125,8 @@ class Schedule:
         return None if hook.ends_loop else hook.every
 
     def _is_due(self, hook: Hook) -> bool:
+        if hook.at_end and self._state.step == self._until_step:
+            return True
         return self._state.step % hook.every == 0 if hook.every else not self._is_in_loop
 
     def _set_due(self, hooks: list[Hook]) -> None:

@@ -18,6 +18,7 @@ class Validation:
     Args:
         data: What `Trainer.evaluate` takes. It must be readable again and again.
         every: It runs at each multiple of this many steps.
+        at_end: Whether it also runs at the step that a call of `train` was to reach.
         monitor: "ENTRY/METRIC", or a function of `{entry: {metric: value}}`. None means the mean
             of the entries' losses.
         mode: Whether "min" or "max" is best. "auto" goes by the metric's name.
@@ -35,6 +36,7 @@ class Validation:
     data: "Data"
     _: dataclasses.KW_ONLY
     every: int
+    at_end: bool = False
     monitor: str | Callable[[Metrics], float] | None = None
     mode: str = "auto"
     patience: int | None = None

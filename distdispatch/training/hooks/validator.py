@@ -58,7 +58,7 @@ class Validator(Hook):
         weights: BestWeights,
         exchange: Exchange,
     ) -> None:
-        self.every = settings.every
+        self.every, self.at_end = settings.every, settings.at_end
         self._settings, self._run_pass, self._stepper = settings, run_pass, stepper
         self._weights, self._exchange = weights, exchange
         monitor = settings.monitor or "loss"

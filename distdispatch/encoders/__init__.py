@@ -1,0 +1,1 @@
+"""Pretrained text encoders from the Hugging Face Hub. They need the `text` extra."""
