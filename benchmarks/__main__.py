@@ -21,8 +21,15 @@ NAMES = (
     "records",
     "picks",
     "surgery",
+    "large_files",
 )
-NEED_DATA = ("text", "versus", "predicting")  # These run only when they are named.
+NEED_DATA = (
+    "text",
+    "versus",
+    "predicting",
+    "public_tasks",
+    "pytorch",
+)  # These run only when they are named.
 
 named, flags = sys.argv[1:2], sys.argv[2:]
 if named and named[0] not in NAMES + NEED_DATA:

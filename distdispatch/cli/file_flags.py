@@ -1,7 +1,7 @@
 """The flags that say how to read the file that `predict` or `evaluate` is given."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -48,7 +48,9 @@ def request(values: flags.FlagValues, file: str) -> "Request":
     path = Path(file).expanduser()
     if not path.is_file():
         raise missing_path("file", path)
-    given = {n: values[n].value for n in (*_TEXTS, *_SWITCHES, *_OF_LABELS) if n in values}
+    given: dict[str, Any] = {
+        n: values[n].value for n in (*_TEXTS, *_SWITCHES, *_OF_LABELS) if n in values
+    }
     for name in {"delimiter", "separator"} & given.keys():  # A shell passes these as typed.
         given[name] = {"\\t": "\t", "\\n": "\n"}.get(given[name], given[name])
     try:

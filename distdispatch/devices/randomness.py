@@ -7,9 +7,18 @@ from collections.abc import Iterable, Iterator
 import keras
 import tensorflow as tf
 
+from distdispatch.compat import rewriting
+
 # A Keras SeedGenerator of this name is left alone, so that replicas agree on its draws.
 SAME_ON_EVERY_REPLICA = "same_on_every_replica"
 REPLICA_STRIDE = 15_485_863
+_RANDOM_OPS = (
+    "Multinomial",
+    "ParameterizedTruncatedNormal",
+    "Random",
+    "SampleDistorted",
+    "TruncatedNormal",
+)
 
 
 def reseed_graph(*identity: object) -> None:
@@ -24,7 +33,8 @@ def reseed_graph(*identity: object) -> None:
 
 
 def is_stateful_random(op: str) -> bool:
-    return op.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDistorted"))
+    is_sampler = op.endswith("CandidateSampler") and op != "AllCandidateSampler"
+    return is_sampler or (op.startswith(_RANDOM_OPS) and rewriting.is_stateful(op))
 
 
 def seed_states(variables: Iterable[keras.Variable]) -> list[keras.Variable]:

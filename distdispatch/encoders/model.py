@@ -52,7 +52,7 @@ def build(config: Config, *, takes_segments: bool = False) -> keras.Model:
 
     Args:
         config: Its shape.
-        takes_segments: Whether it has a second input, with 1 for the tokens of a pair's second text.
+        takes_segments: Whether it has a second input, with 1 for a pair's second text.
     """
     ids = keras.Input((None,), dtype="int32", name="ids")
     segments = keras.Input((None,), dtype="int32", name="segments") if takes_segments else None

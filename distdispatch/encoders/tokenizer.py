@@ -153,7 +153,9 @@ def _follow(definition: tokenizers.Tokenizer, settings: dict[str, Any], config: 
     compiled = definition.compile()
     named = compiled.token_to_id(_content(settings.get("pad_token", "")))
     pad_id = pad_id if named is None else named
-    definition.padding = tokenizers.Padding(pad_id=pad_id, pad_token=compiled.id_to_token(pad_id))
+    definition.padding = tokenizers.Padding(
+        pad_id=pad_id, pad_token=compiled.id_to_token(pad_id) or ""
+    )
     side = settings.get("truncation_side", "right")
     definition.truncation = tokenizers.Truncation(max_length=config.most_tokens, direction=side)
 
@@ -171,8 +173,8 @@ def _word_pieces(vocabulary: Path, settings: dict[str, Any]) -> tokenizers.Token
     for token in (dict(added[number]) for number in sorted(added, key=int)):
         definition.add_tokens([tokenizers.AddedToken(token.pop("content"), **token)])
     opening, closing = ({"ids": [ids[special[key]]]} for key in ("cls_token", "sep_token"))
-    single = [opening, {"seq": "A"}, closing]
-    second = [{"seq": "B", "type_id": 1}, {**closing, "type_id": 1}]
+    single: list[dict[str, Any]] = [opening, {"seq": "A"}, closing]
+    second: list[dict[str, Any]] = [{"seq": "B", "type_id": 1}, {**closing, "type_id": 1}]
     definition.post_processor = tokenizers.processors.TemplateProcessing(single, single + second)
     return definition
 

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import logging
 import math
+import sys
 import threading
 import time
 import types
@@ -18,6 +19,7 @@ from distdispatch.feeding.stacking import Item, stack
 
 _logger = logging.getLogger("distdispatch")
 _GRACE_SECONDS = 2.0
+_BATCHES_THAT_KERAS_KEEPS = 2
 
 
 class Feeder:
@@ -121,6 +123,12 @@ class Feeder:
             _logger.warning("The Feeder has stopped, but %s.", stuck)
 
     def __iter__(self) -> Iterator[Item]:
+        caller = sys._getframe(1)
+        is_for_keras = caller.f_globals.get("__name__", "").endswith(".generator_data_adapter")
+        if is_for_keras and is_restartable(self) and length_of(self) != math.inf:
+            # Keras's fit keeps the first batches, and puts them before the rest in each epoch.
+            is_peeking = caller.f_code.co_name == "peek_and_restore"
+            return read_from(self, 0 if is_peeking else _BATCHES_THAT_KERAS_KEEPS)
         with self._lock:
             if self._current and self._current.finished and is_restartable(self):
                 self._current = None

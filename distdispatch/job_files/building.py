@@ -43,7 +43,7 @@ Splits = Mapping[str, Mapping[str, Rows]]
 def job_from_file(path: str | os.PathLike[str]) -> Job:
     """Returns the Job that a job file describes. Call it in the strategy's scope.
 
-    It logs what it has read for each task, and then loads the encoder. It runs no code from any file.
+    It logs what it has read for each task, and then loads the encoder. It runs no file's code.
 
     Args:
         path: A TOML file, as docs/job-files.md describes.

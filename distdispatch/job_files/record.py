@@ -84,7 +84,7 @@ def read(directory: Path) -> Record:
             return Record(stored.job, labels, stored.encoder, tokenizer)
     except (FileNotFoundError, ValueError, KeyError) as error:
         raise DamagedError(
-            f"{path.parent} is damaged: {str(error):.200}. The command that trained the run writes "
+            f"{path.parent} is damaged: {error!s:.200}. The command that trained the run writes "
             "it again."
         ) from None
     raise ValueError(

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from distdispatch.job_files import reading
 from distdispatch.job_files.reading import Rows
@@ -61,18 +61,17 @@ def _held_out_tenth(task: Task, rows: Rows) -> tuple[Rows, Rows]:
     file hold out nearly the same rows.
     """
     lots = [zlib.crc32(repr(text).encode()) for text in rows.inputs]
-    groups: dict[Hashable, list[int]] = collections.defaultdict(list)
+    groups: dict[int, list[int]] = collections.defaultdict(list)
     for index, group in enumerate(_groups(task, rows)):
         groups[group].append(index)
     is_held, due = [False] * len(lots), 0.0
-    for group in sorted(groups):  # type: ignore[type-var]
-        members = sorted(groups[group], key=lots.__getitem__)
-        due += len(members) * _HELD_OUT  # What rounding leaves goes to the next label.
-        first_kept = lots[members[min(max(round(due), 0), len(members) - 1)]]
-        for index in itertools.takewhile(lambda i, limit=first_kept: lots[i] < limit, members):  # type: ignore[misc]
+    for _, members in sorted(groups.items()):
+        due = min(due, 1.0) + len(members) * _HELD_OUT  # What rounding leaves goes to the next.
+        ordered = sorted(lots[index] for index in members)
+        first_kept = ordered[min(max(round(due), 0), len(members) - 1)]
+        for index in (index for index in members if lots[index] < first_kept):
             is_held[index] = True
             due -= 1
-        due = min(due, 1.0)
     if not any(is_held):
         raise ValueError(
             f"{task.train} has too few different rows to hold out a tenth. Add rows, or name a "

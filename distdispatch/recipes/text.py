@@ -73,7 +73,7 @@ def job(
         accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
         model.compile(tuning.optimizer, loss, weighted_metrics=[accuracy])
         labelled = training[name].columns[-1].values if name == "pos" else training[name].lengths
-        registry.add(name, model, weight=np.count_nonzero(labelled))
+        registry.add(name, model, weight=int(np.count_nonzero(labelled)))
         # A sentence of the treebank is about twice as long as a query.
         rows = (batch_size + 1) // 2 if name == "pos" else batch_size
         data[name] = batches.shuffled(training[name], rows, seed, _WIDTHS)

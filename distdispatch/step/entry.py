@@ -234,11 +234,21 @@ class Entry:
             if not ops.isdisjoint(draws.SHAPED):  # XLA draws other numbers than TensorFlow.
                 raise NotRowByRow("XLA cannot compile its loop on shards that wait midway")
             self._warn_uncompiled("it has both a loop and a loss on the whole batch")
-        unsaved = sorted(op for op in ops - {*draws.STATEFUL} if randomness.is_stateful_random(op))
-        if unsaved and context.options.is_saved and self.mode is Mode.TRAIN:
-            detail = f"no checkpoint can hold the state of {unsaved[0]}. Use a stateless op."
-            context.warn_once(task.name, "will draw other numbers after a resume", detail)
         return program
+
+    def _require_saved_draws(self, traced: Pass) -> None:
+        """Refuses the random ops that `draws` cannot replace, in a run that may be resumed."""
+        if not (self._context.options.is_saved and self.mode is Mode.TRAIN):
+            return
+        ops = draws.op_types(traced.trace.concrete.graph) - draws.STATEFUL.keys()
+        for op in sorted(filter(randomness.is_stateful_random, ops)):
+            remedy = "Use its stateless_ form, with a seed from tf.random.uniform."
+            if op.endswith("CandidateSampler"):
+                remedy = "Draw with tf.random.categorical, and give a sampled loss sampled_values."
+            raise ValueError(
+                f"Entry {self.task.name!r} draws with {op}, whose state no checkpoint can hold, so "
+                f"a resumed run would repeat its first draws. {remedy}"
+            )
 
     def _trackers(self) -> object:
         is_own = self.task.runs_own_step(self.mode)
@@ -262,6 +272,7 @@ class Entry:
                 f"Entry {name!r} reports {layout.scalars} for one kind of batch and {known} for "
                 "another. Report the same names for all."
             )
+        self._require_saved_draws(traced)
         if self.micro_batch is not None and layout.waits_midway:
             raise NotRowByRow(f"{layout.waits_midway} takes statistics of the whole batch")
 

@@ -73,7 +73,7 @@ def _sheets(path: Path, dialect: Dialect) -> dict[str, "CalamineSheet"]:
                 hint = suggestion(dialect.sheet, book.sheet_names)
                 raise ValueError(f"{path} has no sheet {dialect.sheet!r}. {hint}")
             names = [dialect.sheet]
-        sheets = {name: book.get_sheet_by_name(name) for name in names}
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
     except calamine.CalamineError as error:
         raise _unreadable(path, "a workbook", error) from None
     return {name: sheet for name, sheet in sheets.items() if sheet.height}

@@ -107,7 +107,7 @@ def _sentences(
 
 
 def _treebank(path: Path, lines: Iterable[str]) -> Iterator[Row]:
-    """Goes by the words' numbers, and line by line: `conllu.parse` does not say where errors are."""
+    """Goes by the words' numbers, line by line: `conllu.parse` does not say where errors are."""
     words: list[list[str]] = []
     source: list[str] = []
     waiting: list[str] = []  # The lines since the last word, which may begin the next sentence.
@@ -149,7 +149,7 @@ def _with_words(path: Path, sentence: Row) -> Row:
     forms = sentence.cells[CONLLU_NAMES.index("form")]
     if len(forms) > 2 and set(forms) == {"_"}:
         raise ValueError(
-            f"The sentence at line {sentence.line} of {path} has no words, only '_'. Some treebanks "
-            "come without their text: fill it in as their README says."
+            f"The sentence at line {sentence.line} of {path} has no words, only '_'. Some "
+            "treebanks come without their text: fill it in as their README says."
         )
     return sentence

@@ -10,6 +10,7 @@ from distdispatch.tables.table import Cell, Dialect, Row, Table, lines_of
 
 _MOST_COLUMNS = 10_000
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_LIST_OF_RECORDS = re.compile(r"\s*\[\s*(\{|$)")
 # Half of an emoji, as a text that was cut short may end with. Other escapes are passed over.
 _HALF_CHARACTER = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.I)
 # Decimal keeps 1.0 apart from 1.00, and long ids whole.
@@ -43,10 +44,10 @@ def open_table(path: Path, dialect: Dialect) -> Table:
 
 
 def _records(path: Path, dialect: Dialect) -> Iterator[tuple[int, Cell]]:
-    lines = lines_of(path, dialect)
-    if dialect.format == "jsonl":
-        for number, line in enumerate(lines, 1):
-            yield from _values(path, line, 0, number)
+    lines, first = lines_of(path, dialect), next(lines_of(path, dialect), "")
+    if dialect.format == "jsonl" and not _LIST_OF_RECORDS.match(first):
+        for number, text in enumerate(lines, 1):
+            yield from _values(path, text, 0, number)
         return
     text = "".join(lines).rstrip()
     start = len(text) - len(text.lstrip())

@@ -50,7 +50,7 @@ class Dialect:
 
 
 class Row(NamedTuple):
-    """A row and the line where it starts. A sentence of a CoNLL file also has its `source` lines."""
+    """A row and the line where it starts. A CoNLL file's sentence also has its `source` lines."""
 
     line: int
     cells: Sequence[Cell]
@@ -139,7 +139,7 @@ def as_text(cell: Cell) -> str:
 
 def lines_of(path: Path, dialect: Dialect | None) -> Iterator[str]:
     """Yields a text file's lines. Without a dialect, it can only be UTF-8."""
-    encoding, number = (dialect and dialect.encoding) or "utf-8", 1
+    encoding, number, line = (dialect and dialect.encoding) or "utf-8", 1, ""
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         try:
             while line := file.readline(_LONGEST_LINE):
@@ -153,10 +153,11 @@ def lines_of(path: Path, dialect: Dialect | None) -> Iterator[str]:
                 yield line.lstrip("\ufeff")
                 number += 1
         except UnicodeError:
+            nul = ", or holds a NUL" if "\0" in line else ""
             other = (
-                f" Or name its encoding: {dialect.setting('encoding', *_USUAL)}" if dialect else ""
+                f" Or name its encoding. {dialect.setting('encoding', *_USUAL)}" if dialect else ""
             )
             raise ValueError(
-                f"Line {number} of {path} is not {encoding.upper()} text. Save the file as UTF-8."
-                f"{other}"
+                f"Line {number} of {path} is not {encoding.upper()} text{nul}. Save the file as "
+                f"UTF-8.{other}"
             ) from None

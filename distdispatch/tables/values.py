@@ -100,7 +100,7 @@ def _decimal_mark(table: Table, typed: Sequence[tuple[int, str]]) -> str:
         if any(pattern.fullmatch(text) for pattern in _NUMBERS.values()):
             remedy = "The column must have either decimal points or decimal commas."
         elif table.names is None and line == typed[0][0]:
-            remedy = f"If that is the header: {dialect.setting('header', True)}"
+            remedy += f" If that is the header: {dialect.setting('header', True)}"
         raise ValueError(f"{table.place(line)} has {text!r:.40}, which is not a number. {remedy}")
     # Where cells are separated by semicolons, a point is as likely to separate thousands.
     doubtful = ",." if dialect.delimiter == ";" else ","

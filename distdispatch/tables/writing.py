@@ -134,7 +134,11 @@ def _parquet(path: Path, table: Table, added: Added, answers: Answers) -> None:
         from pyarrow import parquet
 
     text, number = pyarrow.string(), pyarrow.float32()
-    known = {str: text, float: number, list[str]: pyarrow.list_(text)}
+    known: dict[object, pyarrow.DataType] = {
+        str: text,
+        float: number,
+        list[str]: pyarrow.list_(text),
+    }
     known[list[float]] = pyarrow.list_(number)
     own = pyarrow.list_(text) if table.has_sentences else text
     types = [

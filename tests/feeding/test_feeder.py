@@ -261,14 +261,16 @@ def test_random_stops_and_faults_leave_a_clean_prefix(seed):
     assert len(seen) == 80 or min(fault, stop) < 80
 
 
-def test_keras_fit_takes_a_feeder():
+@pytest.mark.parametrize("is_finite", [False, True])
+def test_keras_fit_takes_a_feeder(is_finite):
     x = np.random.default_rng(0).normal(size=(16, 2)).astype("float32")
     y = x.sum(1)
     models = [keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]) for _ in range(2)]
     for model in models:
         model.set_weights([np.zeros((2, 1)), np.zeros(1)])
         model.compile("sgd", "mse")
-    with dd.Feeder(dd.slices([x, y]), batch_size=4, threads=2) as feeder:
-        models[0].fit(feeder, steps_per_epoch=4, epochs=2, shuffle=False, verbose=0)
-    models[1].fit(x, y, batch_size=4, epochs=2, shuffle=False, verbose=0)
+    rows, steps = (dd.slices([x, y], epochs=1), None) if is_finite else (dd.slices([x, y]), 4)
+    with dd.Feeder(rows, batch_size=4, threads=2) as feeder:
+        models[0].fit(feeder, steps_per_epoch=steps, epochs=3, shuffle=False, verbose=0)
+    models[1].fit(x, y, batch_size=4, epochs=3, shuffle=False, verbose=0)
     np.testing.assert_allclose(*(model.get_weights()[0] for model in models), rtol=1e-6)

@@ -92,3 +92,22 @@ def test_an_objective_without_a_predict_fn_is_named():
     entry = dd.Objective(lambda x: scale * x, trains=scale, optimizer=keras.optimizers.SGD())
     with pytest.raises(ValueError, match=r"'a' is an Objective.*predict_fn"):
         dd.Trainer({"a": entry}, [X]).predict([X])
+
+
+def test_a_score_fn_gets_all_rows_of_an_evaluation_and_none_of_training(mode):
+    model = built(mode["strategy"], heads)["a"]
+
+    def loss_fn(batch):
+        errors = model(batch[0]) - batch[1]
+        return {"loss": errors**2, "outputs": {"errors": errors}}
+
+    entry = dd.Objective(
+        loss_fn,
+        trains=model,
+        optimizer=model.optimizer,
+        score_fn=lambda outputs: {"median": np.median(outputs["errors"])},
+    )
+    trainer = dd.Trainer({"a": entry}, dataset(), **mode)
+    assert list(trainer.train(1).metrics["a"]) == ["loss"]
+    expected = np.median(model(X) - Y)
+    assert trainer.evaluate(dataset())["a"]["median"] == pytest.approx(expected, rel=1e-5)

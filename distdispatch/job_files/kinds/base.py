@@ -10,6 +10,7 @@ from typing import TypeAlias
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import ops
 
 from distdispatch.encoders import model as encoders
 from distdispatch.encoders.config import Config
@@ -20,6 +21,8 @@ from distdispatch.job_files.reading import Input, Rows
 from distdispatch.job_files.spec import Task
 from distdispatch.step.objective import Objective
 from distdispatch.tables.table import Cell
+
+_PRODUCT_SCALE = 4  # The elements of unit vectors are small, and their products smaller.
 
 Tensors: TypeAlias = Mapping[str, tf.Tensor]
 Arrays: TypeAlias = Mapping[str, np.ndarray]
@@ -55,7 +58,7 @@ class Kind(abc.ABC):
         if len(trunk.model.inputs) == 1:
             hidden = trunk.model(ids)
         else:
-            hidden = trunk.model([ids, inputs.get("segments", keras.ops.zeros_like(ids))])
+            hidden = trunk.model([ids, inputs.get("segments", ops.zeros_like(ids))])
         self.model = keras.Model(inputs, self._head(hidden, ids), name=self._layer_name("model"))
 
     def objective(self, optimizer: keras.Optimizer) -> Objective:
@@ -100,7 +103,7 @@ class Kind(abc.ABC):
         return self._dense(len(self.labels))(self._pooled(hidden, ids))
 
     def _answer(self, raw: keras.KerasTensor) -> keras.KerasTensor:
-        return keras.ops.softmax(raw)
+        return ops.softmax(raw)
 
     def _targets(self, rows: Rows) -> dict[str, object]:
         return {}
@@ -115,6 +118,25 @@ class Kind(abc.ABC):
         return self.model({key: batch[key] for key in self.model.input}, training=training)
 
     def _pooled(self, hidden: keras.KerasTensor, ids: keras.KerasTensor) -> keras.KerasTensor:
+        """A pair also gets how the means of its two texts compare, which few rows can teach."""
+        whole = self._mean(hidden, ids)
+        if not self.task.joins_pair:
+            return whole
+        # Not every encoder has segment ids, and all end the first text with their closing token.
+        closes = ops.cast(ops.equal(ids, self.trunk.tokenizer.frame()[1][0]), "int32")
+        is_second, pad = (
+            ops.greater(ops.cumsum(closes, axis=1), closes),
+            self.trunk.tokenizer.pad_id,
+        )
+        first, second = (
+            keras.layers.UnitNormalization()(
+                encoders.mean_over_tokens(hidden, own, self.trunk.config)
+            )
+            for own in (ops.where(is_second, pad, ids), ops.where(is_second, ids, pad))
+        )
+        return ops.concatenate([whole, ops.abs(first - second), _PRODUCT_SCALE * first * second], 1)
+
+    def _mean(self, hidden: keras.KerasTensor, ids: keras.KerasTensor) -> keras.KerasTensor:
         return encoders.mean_over_tokens(hidden, ids, self.trunk.config)
 
     def _dense(self, units: int) -> keras.layers.Dense:

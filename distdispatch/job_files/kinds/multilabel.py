@@ -51,4 +51,4 @@ class Multilabel(Kind):
         return keras.ops.sigmoid(raw)
 
     def _cells(self, output: np.ndarray, top: int) -> list[Cell]:
-        return [[self.labels[label] for label in np.flatnonzero(output > 0.5)]]
+        return [[self.labels[label] for label in np.flatnonzero(output > 0.5).tolist()]]

@@ -34,6 +34,9 @@ class Regression(Kind):
         self._unit = keras.layers.Dense(1, trainable=False, name=self._layer_name("unit"))
         return self._unit(self._dense(1)(self._pooled(hidden, ids)))[:, 0]
 
+    def _mean(self, hidden: keras.KerasTensor, ids: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.layers.UnitNormalization()(super()._mean(hidden, ids))
+
     def _targets(self, rows: Rows) -> dict[str, object]:
         return {"label": np.array(rows.targets, np.float32)}
 

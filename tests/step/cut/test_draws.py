@@ -140,3 +140,22 @@ def test_dividing_by_the_number_of_replicas_changes_nothing():
         return model.get_weights()
 
     assert_close(weights(2), weights(1))
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_sampler_that_cannot_resume_is_refused_where_a_run_may(tmp_path, is_saved):
+    table = tf.Variable(tf.ones((9, 3)))
+
+    def loss_fn(rows):
+        labels = tf.zeros_like(rows[:, :1], tf.int64)
+        return tf.nn.sampled_softmax_loss(table, tf.zeros(9), labels, rows, 4, 9)
+
+    entry = dd.Objective(loss_fn, trains=table, optimizer=keras.optimizers.SGD())
+    trainer = dd.Trainer(
+        {"a": entry}, [np.ones((2, 3), "f")], directory=tmp_path if is_saved else None
+    )
+    if is_saved:
+        with pytest.raises(ValueError, match=r"LogUniformCandidateSampler.*sampled_values"):
+            trainer.train(1)
+    else:
+        assert trainer.train(1).step == 1

@@ -1,4 +1,4 @@
-"""The tutorial's commands and programs work as typed, on a tiny encoder and for fewer steps."""
+"""The commands and programs of docs/text.md work as typed, on a tiny encoder and for fewer steps."""
 
 import json
 import re
@@ -13,11 +13,12 @@ from safetensors.numpy import load_file
 
 import distdispatch as dd
 from distdispatch.cli.main import main
-from distdispatch.recipes import text, text_pretrained
+from distdispatch.encoders import pretrained
+from distdispatch.recipes import text
 from tests.processes import ROOT
 from tests.tiny_text import write_corpora, write_encoder
 
-PAGE = (ROOT / "docs/tutorial.md").read_text("utf-8")
+PAGE = (ROOT / "docs/text.md").read_text("utf-8")
 
 
 def blocks(language):
@@ -32,11 +33,11 @@ def changed(run):
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs(tmp_path, monkeypatch, capfd):
+def test_the_page_runs(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     write_corpora(tmp_path / "data")
     encoder = write_encoder(tmp_path / "bert")
-    text_pretrained._read_tokenizer(encoder).save(str(encoder / "tokenizer.json"))
+    (encoder / "tokenizer.json").write_text(pretrained.find(str(encoder)).tokenizer.to_json())
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: encoder)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: str(encoder / name))
     monkeypatch.setitem(text.job.__kwdefaults__, "steps", 200)

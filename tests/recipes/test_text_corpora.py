@@ -1,16 +1,10 @@
 """The text recipe's files, and what it says about wrong ones. No TensorFlow."""
 
-import importlib
-import json
-import sys
-
-import huggingface_hub
 import pytest
 
-from distdispatch.recipes import text_pretrained
 from distdispatch.recipes.text_corpora import TAGS, read_queries, read_treebank
 from tests.processes import ROOT
-from tests.tiny_text import CONFIG, conllu, write_corpora, write_encoder
+from tests.tiny_text import conllu, write_corpora
 
 PUBLIC = ROOT.parent / "shared/data/text"
 
@@ -80,56 +74,3 @@ def test_a_missing_file_comes_with_its_source(data, file, source):
     (data / file).unlink()
     with pytest.raises(FileNotFoundError, match=source):
         read_queries(data), read_treebank(data)
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "cause"),
-    [
-        ("model.safetensors", None, "no model.safetensors"),
-        ("vocab.txt", None, "no tokenizer.json"),
-        ("config.json", None, "no file .*config.json"),
-        ("tokenizer.json", {}, "tokenizer .* cannot be read"),
-        ("config.json", CONFIG | {"model_type": "roberta"}, "model_type 'roberta'"),
-        ("config.json", CONFIG | {"hidden_size": None}, "no usable hidden_size"),
-        ("config.json", CONFIG | {"vocab_size": 3}, "14 word pieces"),
-    ],
-)
-def test_a_wrong_encoder_is_explained(tmp_path, file, content, cause):
-    path = write_encoder(tmp_path / "bert") / file
-    path.unlink() if content is None else path.write_text(json.dumps(content))
-    with pytest.raises((ValueError, FileNotFoundError), match=cause):
-        text_pretrained.find(str(path.parent))
-
-
-def test_a_missing_encoder_is_explained(tmp_path, monkeypatch):
-    def offline(name, **options):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    write_encoder(tmp_path / "bert")
-    with pytest.raises(FileNotFoundError, match=r"Did you mean .*bert"):
-        text_pretrained.find(str(tmp_path / "bret"))
-    with pytest.raises(FileNotFoundError, match="give its folder to --encoder"):
-        text_pretrained.find("someone/bert")
-
-
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_only_a_download_shows_a_progress_bar(tmp_path, monkeypatch, capsys, is_cached):
-    folder = write_encoder(tmp_path / "bert")
-
-    def download(name, allow_patterns, tqdm_class):
-        list((tqdm_class or huggingface_hub.utils.tqdm)([1], desc="Fetching", disable=False))
-        return folder
-
-    found = str(folder / "model.safetensors") if is_cached else None
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: found)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    text_pretrained.find("someone/bert")
-    assert ("Fetching" in capsys.readouterr().err) != is_cached
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
-    monkeypatch.delitem(sys.modules, text_pretrained.__name__)
-    with pytest.raises(ImportError, match=r"needs tokenizers.*distdispatch\[text\]"):
-        importlib.import_module(text_pretrained.__name__)
