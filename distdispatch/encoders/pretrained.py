@@ -58,8 +58,8 @@ def find(name: str, longest: int = 128) -> Pretrained:
     weights = next((folder / file for file in _WEIGHTS[:2] if (folder / file).is_file()), None)
     if weights is None:
         raise FileNotFoundError(
-            f"{name} has no model.safetensors. A pickled pytorch_model.bin is never read: convert "
-            "it with save_pretrained of the transformers package."
+            f"{name} has no model.safetensors, or its download failed. A pickled pytorch_model.bin "
+            "is never read: convert it with save_pretrained of the transformers package."
         )
     config = msgspec.structs.replace(config, pad_token_id=tokenizer.pad_id)
     return Pretrained(config, tokenizer, weights)

@@ -86,16 +86,18 @@ def _text_columns(
 ) -> list[Column]:
     """A column's number is trusted only in a file of the training file's kind."""
     are_numbers = all(isinstance(column, int) for column in own)
-    from_treebank = (task.format or format_of(Path(task.train))) == "conllu"
+    trained_on = task.format or format_of(Path(task.train)) or "txt"
+    from_treebank = trained_on == "conllu"
     if table.has_sentences:
         is_alike = from_treebank == (table.format == "conllu") and (from_treebank or are_numbers)
         usual: list[Column] = ["form" if table.format == "conllu" else 1]
         return own if is_alike and table.find(own[0]) is not None else usual
+    is_alike = table.format == trained_on and (table.names is None or bool(task.header))
+    is_trusted = are_numbers and (is_alike or is_asked_for)
     has_only_texts = table.names is None and table.width == len(own) and not is_labelled
-    if has_only_texts and (are_numbers or from_treebank or table.format == "txt"):
+    if has_only_texts and (is_trusted or table.format == "txt"):
         return list(range(1, len(own) + 1))
-    if task.kind == "tagging" and (are_numbers or from_treebank):
-        raise ValueError(f"It was trained on numbered columns, which {table.path} does not share.")
-    if are_numbers and table.names is not None and not (task.header or is_asked_for):
-        raise ValueError(f"It was trained on a file without a header, and {table.path} has one.")
+    from_conll = task.kind == "tagging" and trained_on in ("conll", "conllu", "txt", "tsv")
+    if from_treebank or (are_numbers and (from_conll or not is_trusted)):
+        raise ValueError(f"Its training file's column numbers say nothing of {table.path}.")
     return own

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from distdispatch.tables.table import Cell, Table, as_text
 
 _SEPARATORS = (",", ";", "|", "\n")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?|[^\s,]""")
 _LARGEST = 1e18  # Its square is still a float32.
 
 
@@ -49,7 +50,7 @@ def label_lists(table: Table, lines: Sequence[int], cells: Sequence[Cell]) -> li
     texts = [(line, as_text(cell).strip()) for line, cell, found in typed if found is None]
     separator = table.dialect.separator or _separator(table, texts)
     parts = (
-        as_text(cell).split(separator) if found is None else found
+        _unwrapped(cell).split(separator) if found is None else found
         for cell, found in zip(cells, lists, strict=True)
     )
     return [list(filter(None, map(str.strip, some))) for some in parts]
@@ -63,7 +64,7 @@ def words(cell: Cell) -> list[str]:
 
 def as_list(cell: Cell) -> list[str] | None:
     """Returns a list's items as text. It may be written out, as JSON or pandas do."""
-    if isinstance(cell, str) and (text := cell.strip()).startswith("[") and text.endswith("]"):
+    if isinstance(cell, str) and (text := cell.strip())[:1] + text[-1:] in ("[]", "{}"):
         try:
             cell = json.loads(text, parse_float=decimal.Decimal)
         except (ValueError, RecursionError):
@@ -73,13 +74,16 @@ def as_list(cell: Cell) -> list[str] | None:
 
 def _python_list(text: str) -> list[object] | None:
     """NumPy writes no commas, and Python would join its strings into one."""
-    quoted = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]""", text[1:-1])
-    if not quoted or min(map(len, quoted)) < 2:
-        return None
     try:
-        return list(map(ast.literal_eval, quoted))
+        return [ast.literal_eval(item[0]) for item in _ITEM.finditer(text[1:-1])]
     except (ValueError, SyntaxError):
         return None
+
+
+def _unwrapped(cell: Cell) -> str:
+    """Takes the brackets off a list without quotes, such as [a, b] or PostgreSQL's {a,b}."""
+    text = as_text(cell).strip()
+    return text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text
 
 
 def _is_number(cell: Cell) -> bool:

@@ -52,8 +52,9 @@ def evaluate(
 
 
 def trace_for(entries: Iterable[Entry], stream: Stream) -> None:
-    """A source that states a width as open saves the trace for its first batch's own width."""
-    if stream.signature is not None:
+    """Token ids of an open length would be traced for the first length, and then for any."""
+    specs = [] if stream.signature is None else tf.nest.flatten(stream.signature)
+    if any(spec.dtype.is_integer and spec.shape[1:].as_list() == [None] for spec in specs):
         for entry in entries:
             entry.expect(stream.signature)
 

@@ -80,12 +80,14 @@ def test_pairs_without_their_labels_and_lines_of_text_are_predicted(cli, run):
         ("predict moved tickets.csv --output=a.csv --task=animals", 1, "--text names other"),
         ("predict moved tickets.csv --output=a.csv --text=txet", 1, "Did you mean 'text'"),
         ("predict moved tickets.csv --output=a.csv --encoding=x", 2, "--encoding cannot be"),
+        ("predict moved other.csv --output=a.csv", 1, "no column 'text'"),
         ("evaluate moved", 2, "/project/tickets.csv' is not here"),
         ("evaluate moved tickets.csv --label=id", 1, "Line 2 of tickets.csv has the label '0000'"),
         ("run jobs.toml", 2, "no job file"),
     ],
 )
 def test_a_wrong_command_is_explained(cli, run, arguments, status, cause):
+    Path("other.csv").write_text("id,message\n1,the cat\n")
     assert cause in cli(*arguments.split(), status=status).err
 
 
@@ -209,3 +211,17 @@ def test_the_commands_work_while_the_run_trains(cli):
             assert training.poll() is None and len(read_rows("a.csv")) == 80
         finally:
             training.kill()
+
+
+@pytest.mark.slow
+def test_init_from_gives_a_task_with_other_labels_the_encoder_and_a_new_head(run):
+    path = write_job(Path(), ["intent"])
+    Path("tickets.csv").write_text(Path("tickets.csv").read_text().replace(",NA,", ",-,"))
+    job = dd.job_from_file(path)
+    dd.Trainer(job.registry, job.data, init_from=f"{run}/best")
+    model = job.kinds["intent"].model
+    with dd.open_weights(f"{run}/best") as stored:
+        [name] = (name for name in stored if name.endswith("block0_expand/kernel"))
+        kernel = model.get_layer("encoder").get_layer("block0_expand").kernel
+        np.testing.assert_array_equal(kernel, stored[name])
+    assert not np.any(model.layers[-1].kernel)

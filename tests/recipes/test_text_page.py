@@ -1,4 +1,4 @@
-"""The commands and programs of docs/text.md work as typed, on a tiny encoder and for fewer steps."""
+"""The commands and programs of docs/text.md work as typed, on a tiny encoder."""
 
 import json
 import re

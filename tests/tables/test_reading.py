@@ -216,7 +216,19 @@ def test_beside_semicolons_a_point_may_separate_thousands(table):
 
 
 @pytest.mark.parametrize(
-    "cell", [["a b", 1], "a b;1", "a b, 1,", "a b | 1", '["a b", 1]', "['a b', '1']", "['a b' '1']"]
+    "cell",
+    [
+        ["a b", 1],
+        "a b;1",
+        "a b, 1,",
+        "a b | 1",
+        '["a b", 1]',
+        "['a b', '1']",
+        "['a b' 1]",
+        "[a b, 1]",
+        "{a b,1}",
+        "{'a b', '1'}",
+    ],
 )
 def test_a_list_of_labels_is_read_however_it_is_written(table, cell):
     found = values.label_lists(table("a.csv", CLEAN), range(4), [cell, "", None, "[]"])

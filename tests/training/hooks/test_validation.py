@@ -214,13 +214,10 @@ def test_the_direction_of_every_keras_metric_is_known_or_asked_for():
 
 
 def test_at_end_validates_the_last_step_once_and_no_step_that_was_stopped_at(tmp_path):
-    def train(callbacks=()):
+    def train(stop_at):
         validation = dd.Validation(HELD_OUT, every=4, at_end=True)
         trainer, _ = run_of(tmp_path, one_head, validation=validation, steps_per_loop=1)
-        stops = [
-            lambda report: report.step == step and trainer.request_stop() for step in callbacks
-        ]
-        return trainer.train(6, callbacks=stops)
+        return trainer.train(6, callbacks=[lambda r: r.step == stop_at and trainer.request_stop()])
 
-    assert [train(stops).step for stops in ([3], [], [])] == [3, 6, 6]
+    assert [train(stop_at).step for stop_at in (3, None, None)] == [3, 6, 6]
     assert [line["step"] for line in logged(tmp_path) if "evaluation" in line] == [4, 6]
