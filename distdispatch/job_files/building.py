@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import keras
+import msgspec
 import tensorflow as tf
 
 from distdispatch import policies
@@ -15,7 +16,7 @@ from distdispatch.encoders import model as encoders
 from distdispatch.encoders import pretrained
 from distdispatch.encoders.config import Config
 from distdispatch.job import Job
-from distdispatch.job_files import batches, splits
+from distdispatch.job_files import batches, spans, splits
 from distdispatch.job_files import spec as specs
 from distdispatch.job_files.job import FileJob
 from distdispatch.job_files.kinds import KINDS, Kind
@@ -23,7 +24,7 @@ from distdispatch.job_files.kinds.base import Trunk
 from distdispatch.job_files.optimizer import HEADS_SPEED_UP, FineTuning
 from distdispatch.job_files.reading import Rows
 from distdispatch.job_files.record import Record
-from distdispatch.job_files.spec import Spec
+from distdispatch.job_files.spec import Spec, Task
 from distdispatch.registry import Registry
 from distdispatch.text import printable
 from distdispatch.training.hooks.validation import Validation
@@ -58,7 +59,10 @@ def job_from_file(path: str | os.PathLike[str]) -> Job:
         _logger.info("%s", "\n".join(splits.account(name, task, data[name])))
     found = pretrained.find(spec.encoder, spec.max_length)
     labels = {name: own.labels for name, own in data.items()}
-    record = Record(spec, labels, found.config, found.tokenizer)
+    tasks = {name: _settled(task, data[name]) for name, task in spec.tasks.items()}
+    record = Record(
+        msgspec.structs.replace(spec, tasks=tasks), labels, found.config, found.tokenizer
+    )
     kinds = _kinds(record, encoders.load(found, takes_segments=_takes_segments(record)))
     return _training_job(record, kinds, {name: own.splits for name, own in data.items()})
 
@@ -116,6 +120,15 @@ def _training_job(record: Record, kinds: dict[str, Kind], rows: Splits) -> FileJ
         record=record,
         kinds=kinds,
     )
+
+
+def _settled(task: Task, data: splits.TaskData) -> Task:
+    """Notes what the training rows show, since a stored run does not have them."""
+    if task.kind != "tagging" or task.strict_spans is False:
+        return task
+    is_strict = spans.are_strict(data.labels, data.splits["train"].targets)
+    is_forced = bool(task.strict_spans) and spans.are_span_tags(data.labels)
+    return msgspec.structs.replace(task, strict_spans=is_strict or is_forced)
 
 
 def _takes_segments(record: Record) -> bool:

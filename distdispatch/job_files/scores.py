@@ -1,11 +1,11 @@
 """Metrics over a whole set, in NumPy."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-_SPAN_TAG = re.compile(r"O|([BIESLU])(?:[-_](.+))?")
+from distdispatch.job_files.spans import spans_in
+
 _SCORES_AT_ONCE = 1 << 24
 
 
@@ -37,31 +37,13 @@ def spearman(first: np.ndarray, second: np.ndarray) -> float:
     return pearson(ranks(first), ranks(second))
 
 
-def are_span_tags(tags: Sequence[str]) -> bool:
-    """Whether they are BIO, IOBES or BILOU tags."""
-    return all(map(_SPAN_TAG.fullmatch, tags))
-
-
 def span_f1(actual: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> float:
     """A span counts if its type and both its ends are right, as in CoNLL's evaluation."""
     ours, theirs = (
-        {(number, *span) for number, tags in enumerate(sentences) for span in _spans(tags)}
+        {(number, *span) for number, tags in enumerate(sentences) for span in spans_in(tags)}
         for sentences in (predicted, actual)
     )
     return f1(len(ours & theirs), len(ours), len(theirs))
-
-
-def _spans(tags: Sequence[str]) -> Iterator[tuple[int, int, str]]:
-    """An I that continues nothing starts a span."""
-    start, kind, before = None, "", "O"
-    for place, tag in enumerate([*tags, "O"]):
-        continues = tag[0] in "IEL" and before in "BI" and tag[2:] == kind
-        if start is not None and not continues:
-            yield start, place, kind
-            start = None
-        if start is None and tag != "O":
-            start = place
-        kind, before = tag[2:], tag[0]
 
 
 def ranks_of_matches(

@@ -34,7 +34,7 @@ _EXPECTED = {
     **dict.fromkeys(("batch_size", "lora_rank"), "a whole number, 1 or more"),
     **dict.fromkeys(("steps", "patience"), "a whole number, 0 or more"),
     **dict.fromkeys(("epochs", "temperature", "weight"), "a number above 0"),
-    **dict.fromkeys(("header", "quotes"), "true or false"),
+    **dict.fromkeys(("header", "quotes", "strict_spans"), "true or false"),
 }
 
 
@@ -50,6 +50,7 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True):
     weight: _Positive | None = None
     class_weight: Literal["balanced"] | None = None
     similar_labels: Literal["merge", "keep"] | None = None
+    strict_spans: bool | None = None
     format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
@@ -207,6 +208,7 @@ def _faults(task: Task) -> Iterator[tuple[str, str]]:
         "label": task.kind == "embedding",
         "class_weight": task.kind in ("embedding", "regression"),
         "similar_labels": task.kind in ("embedding", "regression"),
+        "strict_spans": task.kind != "tagging",
         "decimal": task.kind != "regression",
         "separator": task.kind != "multilabel",
     }

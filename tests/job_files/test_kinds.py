@@ -11,7 +11,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 import distdispatch as dd
 from distdispatch.encoders.config import Config
-from distdispatch.job_files import building, splits
+from distdispatch.job_files import building, spans, splits
 from tests.tiny_job import write_job
 from tests.tiny_text import CONFIG
 from tests.toys import strategy_of
@@ -94,7 +94,8 @@ def test_tagging_scores_every_word_of_long_sentences(tmp_path):
         windows = (np.array([[2, *ids[at : at + 18], 3]]) for at in range(0, len(ids), 18))
         logits.append(np.concatenate([kind.model({"ids": w})[0, 1:-1] for w in windows])[firsts])
     actual = [[kind.labels[tag] for tag in tags] for tags in rows.targets]
-    predicted = [[kind.labels[tag] for tag in some.argmax(1)] for some in logits]
+    allowed = np.array([[1, 1, 1], [1, 1, 1], [1, 0, 1], [1, 0, 1]], bool)  # B, I, O and the start.
+    predicted = [[kind.labels[tag] for tag in spans.likeliest(some, allowed)] for some in logits]
     chances = special.softmax(np.concatenate(logits), 1)
     expected = {
         "loss": sklearn.log_loss(np.concatenate(rows.targets), chances),

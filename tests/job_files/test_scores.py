@@ -1,12 +1,15 @@
 """The metrics equal scikit-learn's, SciPy's and seqeval's."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 
-from distdispatch.job_files import scores
+from distdispatch.job_files import scores, spans
 
 pytestmark = pytest.mark.parametrize("rng", [np.random.default_rng(seed) for seed in range(6)])
 
@@ -38,7 +41,7 @@ def test_span_f1_of_any_sequence_of_tags(rng, prefixes):
     predicted = [
         [tag if rng.random() < 0.7 else str(rng.choice(tags)) for tag in row] for row in actual
     ]
-    assert scores.are_span_tags(tags) and not scores.are_span_tags(["NOUN", "O"])
+    assert spans.are_span_tags(tags) and not spans.are_span_tags(["NOUN", "O"])
     assert scores.span_f1(actual, predicted) == pytest.approx(seqeval.f1_score(actual, predicted))
 
 
@@ -57,3 +60,16 @@ def test_a_repeated_text_does_not_lower_a_rank(rng):
         rivals = set(pairs[:, 1]) - {query, *pairs[pairs[:, 0] == query, 1]}
         expected.append(1 + sum(vectors[query] @ (vectors[r] - vectors[match]) > 0 for r in rivals))
     assert scores.ranks_of_matches(*vectors[pairs.T], *pairs.T).tolist() == expected
+
+
+def test_the_likeliest_tags_are_the_best_of_all_whose_spans_open(rng):
+    tags, logits = ["B-A", "B-B", "I-A", "I-B", "O"], rng.normal([0, 0, 1, 1, 0], 1, (4, 5))
+    paths = {
+        " ".join(tags[n] for n in path): path for path in itertools.product(range(5), repeat=4)
+    }
+    valid = [
+        path for text, path in paths.items() if re.fullmatch(r"(O |B-(.) (I-\2 )*)*", text + " ")
+    ]
+    expected = max(valid, key=lambda path: logits[range(4), path].sum())
+    assert spans.likeliest(logits, spans.allowed_pairs(tags)) == list(expected)
+    assert spans.are_strict(tags, valid) and not spans.are_strict(tags, [[2, 2, 4, 3, 1]])

@@ -1,5 +1,6 @@
 """A tag for each word, which is read off the word's first piece."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -7,11 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from distdispatch.job_files import batches, scores
+from distdispatch.job_files import batches, scores, spans
 from distdispatch.job_files.batches import NO_LABEL, Examples
 from distdispatch.job_files.kinds.base import Arrays, Kind, Predict, Tensors, balanced
 from distdispatch.job_files.reading import Input, Rows
 from distdispatch.tables.table import Cell
+
+_LEAST_PROBABILITY = np.finfo(np.float32).tiny
 
 
 class Tagging(Kind):
@@ -19,7 +22,7 @@ class Tagging(Kind):
 
     @property
     def monitored(self) -> str:
-        return "span_f1" if scores.are_span_tags(self.labels) else "accuracy"
+        return "span_f1" if spans.are_span_tags(self.labels) else "accuracy"
 
     def start_from(self, rows: Rows) -> None:
         if self.task.class_weight:
@@ -47,7 +50,7 @@ class Tagging(Kind):
         untagged = [[0] * len(words) for words in inputs]
         ids, marks, sentences = batches.windows(self.trunk.tokenizer, inputs, untagged)
         outputs = predict(Examples({"ids": ids}, ids.lengths))
-        predicted = [output.argmax(-1) for output in outputs]
+        predicted = [np.log(np.maximum(output, _LEAST_PROBABILITY)) for output in outputs]
         return [[tags] for tags in self._by_sentence(predicted, list(marks.rows()), sentences)]
 
     def scores(self, outputs: Arrays) -> dict[str, float]:
@@ -66,12 +69,21 @@ class Tagging(Kind):
         marks: Sequence[np.ndarray] | np.ndarray,
         sentences: np.ndarray,
     ) -> list[list[str]]:
-        """Takes a tag's number for each piece, and joins the rows of each sentence."""
-        tags: dict[int, list[str]] = {}
+        """Takes a tag's number or the logits for each piece, and returns each sentence's tags."""
+        parts: dict[int, list[np.ndarray]] = {}
         for row, marked, sentence in zip(rows, marks, sentences.tolist(), strict=True):
-            of_words = row[: len(marked)][marked != NO_LABEL].tolist()
-            tags.setdefault(sentence, []).extend(map(self.labels.__getitem__, of_words))
-        return list(tags.values())
+            parts.setdefault(sentence, []).append(row[: len(marked)][marked != NO_LABEL])
+        found = (self._chosen(np.concatenate(some)) for some in parts.values())
+        return [[self.labels[number] for number in numbers] for numbers in found]
+
+    def _chosen(self, words: np.ndarray) -> list[int]:
+        if words.ndim == 2 and self.task.strict_spans:
+            return spans.likeliest(words, self._allowed_pairs)
+        return list((words if words.ndim == 1 else words.argmax(1)).tolist())
+
+    @functools.cached_property
+    def _allowed_pairs(self) -> np.ndarray:
+        return spans.allowed_pairs(self.labels)
 
     def _head(self, hidden: keras.KerasTensor, ids: keras.KerasTensor) -> keras.KerasTensor:
         return self._dense(len(self.labels))(hidden)
@@ -81,5 +93,7 @@ class Tagging(Kind):
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(tags, 0), logits)
         if training and self._weights is not None:
             losses *= tf.gather(self._weights, tf.maximum(tags, 0))
-        outputs = {"label": tags, "predicted": tf.argmax(logits, -1), "place": batch["place"]}
+        # An evaluation keeps these, and a task without spans may have thousands of tags.
+        predicted = logits if self.task.strict_spans else tf.argmax(logits, -1)
+        outputs = {"label": tags, "predicted": predicted, "place": batch["place"]}
         return {"loss": tf.reduce_sum(losses * batch["weight"], 1), "outputs": outputs}
