@@ -22,10 +22,12 @@ Lines = Callable[[], Iterable[str]]
 
 
 def looks_like_conll(lines: Iterable[str]) -> bool:
-    """Whether most lines have equally many fields, and no field is a text of several words."""
-    sample = [_fields(line) for line in itertools.islice(lines, _SAMPLED_LINES) if line.strip()]
-    counts = collections.Counter(len(row) for row in sample if " " not in "".join(row))
-    return max(counts.values(), default=0) > 0.6 * len(sample)
+    """Whether blank lines part the others, and most of those have equally many one-word fields."""
+    rows = list(map(_fields, itertools.islice(lines, _SAMPLED_LINES)))
+    filled = [row for row in rows if row != [""]]
+    counts = collections.Counter(len(row) for row in filled if " " not in "".join(row))
+    is_parted = any(a == [""] != b for a, b in itertools.pairwise(rows[1:]))
+    return is_parted and max(counts.values(), default=0) > 0.6 * len(filled)
 
 
 def open_conll(path: Path, dialect: Dialect, lines: Lines) -> Table:

@@ -75,7 +75,7 @@ def test_what_would_train_wrongly_is_refused(read, rows, keys, cause):
 
 
 def test_an_unknown_tag_is_named_with_its_own_line(tmp_path):
-    (tmp_path / "a.txt").write_text("a O\nb B-X\n")
+    (tmp_path / "a.txt").write_text("a O\nb B-X\n\na O\n")
     (tmp_path / "b.txt").write_text("a O\n\n# one more\na O\nb B-Y\n")
     paths = {"train": str(tmp_path / "a.txt"), "validation": str(tmp_path / "b.txt")}
     with pytest.raises(ValueError, match=r"Line 5 of .*b.txt has the label 'B-Y'"):

@@ -238,3 +238,8 @@ def test_a_list_of_labels_is_read_however_it_is_written(table, cell):
 def test_two_separators_are_refused(table):
     with pytest.raises(ValueError, match=r'Line 1 .* line 2 .*separator = "," or separator = ";"'):
         values.label_lists(table("a.csv", CLEAN), [1, 2], ["a,b", "a;b"])
+
+
+def test_lines_of_equally_many_words_are_not_taken_for_conll(table):
+    found = table("a.txt", "card lost\nnew pin\n\n", ["text"], of_words=True)
+    assert cells(found, [1]) == [["card lost"], ["new pin"]]
