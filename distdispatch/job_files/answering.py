@@ -44,6 +44,7 @@ class Answerer:
         )
         self.added = self._added_columns()
         self.rows = 0
+        self._total = sum(1 for _ in table.rows())  # So that a bad line fails now, and not late.
         self._cut: collections.Counter[str] = collections.Counter()
 
     def write(self, output: Path) -> None:
@@ -92,5 +93,5 @@ class Answerer:
         outputs: list[np.ndarray] = []
         for batch in self._trainer.predict_batches(name, batches.in_order(examples, size)):
             outputs += list(batch[self._job.kinds[name].output])
-            advance(f"batches of {name!r}, after {self.rows:,} rows")
+            advance(f"batches of {name!r}, after {self.rows:,} of {self._total:,} rows")
         return [outputs[place] for place in np.argsort(examples.shortest_first)]

@@ -20,7 +20,8 @@ def open_table(path: Path, dialect: Dialect, columns: Sequence[Column]) -> Table
     lines = list(itertools.islice(lines_of(path, dialect), grid.SAMPLED_ROWS))
     delimiter = dialect.delimiter or _delimiter(path, dialect, lines, columns)
     sample = _sample(lines, delimiter)
-    header = grid.header_of(sample, columns, dialect)
+    is_plain_text = dialect.format == "txt" and delimiter == _ONE_COLUMN  # It has no title.
+    header = grid.header_of(sample[:1] if is_plain_text else sample, columns, dialect)
     width = len(header.cells) if header else grid.commonest_width(sample)[0]
     if header is None and dialect.format == "tsv":  # Editors trim the tabs before empty cells.
         width = max((len(row.cells) for row in sample), default=0)

@@ -243,3 +243,16 @@ def test_two_separators_are_refused(table):
 def test_lines_of_equally_many_words_are_not_taken_for_conll(table):
     found = table("a.txt", "card lost\nnew pin\n\n", ["text"], of_words=True)
     assert cells(found, [1]) == [["card lost"], ["new pin"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "id,type,body\n1,text,a\n2,text,b\n"),
+        ("a.csv", "id,type,body\n1,mail,a\n2,mail,b\n3,mail,c\n4,text,d\n"),
+        ("a.txt", "Hello\nText\nBye\n"),
+    ],
+)
+def test_a_value_that_is_a_columns_name_is_no_header(table, name, content):
+    found = table(name, content, ["text"])
+    assert found.names is None and len(list(found.rows())) == content.count("\n")
