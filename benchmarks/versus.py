@@ -78,8 +78,8 @@ def main() -> None:
         "small": lambda: dense("small", 100),
         "large": lambda: dense("large", 10),
         "minilm": lambda: _in_turns(both, text(2), "", "seconds", warm_up=5, rounds=24),
-        "start": lambda: _starts(both, ["startup_process", "ours", "8", "1"], "first_1", 2),
-        "minilm_start": lambda: _starts(both, text(8), "seconds", 1),
+        "start": lambda: _starts(both, ["startup_process", "ours", "8", "1"], "first_1", 5),
+        "minilm_start": lambda: _starts(both, text(8), "seconds", 3),
     }
     print(f"{machine()}\n\n| Figure | Other, ms | This, ms | Median ratio |\n|---|---|---|---|")
     for name in options.only or rows:

@@ -48,7 +48,7 @@ class Layout:
         predictions: Their specs, in their structure.
         changed: The variables whose next values are among the sums.
         written: All variables with a copy on each device that the pass writes, metrics' included.
-        only_read: The variables that the pass reads and does not write.
+        used: The variables that the pass reads or writes, besides the metrics'.
         needs_alike_shards: Whether shards must have the same sizes besides their rows.
         waits_midway: The op after which layers wait for the whole batch's statistics, if any.
         metric_joins: How a batch changes each variable of the metrics.
@@ -59,7 +59,7 @@ class Layout:
     packs: list[Pack] = dataclasses.field(default_factory=list)
     changed: list[tf.Variable] = dataclasses.field(default_factory=list)
     written: list[tf.Variable] = dataclasses.field(default_factory=list)
-    only_read: list[tf.Variable] = dataclasses.field(default_factory=list)
+    used: list[tf.Variable] = dataclasses.field(default_factory=list)
     needs_alike_shards: bool = False
     waits_midway: str | None = None
     metric_joins: dict[int, str | None] = dataclasses.field(default_factory=dict)
@@ -120,7 +120,7 @@ class Pass:
         self._prepare_draws(seed)
         variables = self._variables_by_handle()
         written = unique(handle for op in writes_of(graph) for handle in graphs.written_by(op))
-        self.layout.only_read = _only_read(graph, written)
+        self.layout.used = _used(graph, [*task.metrics, *task.trackers])
         written = [handle for handle in written if handle.name in variables]
         if not self.is_cut and self._context.replicas.count > 1:
             changes = self._final_values(written, variables)
@@ -236,10 +236,9 @@ def _handles_of(
     return {handle: variable for handle, variable in variables.items() if id(variable) in state}
 
 
-def _only_read(graph: tf.Graph, written: Sequence[tf.Tensor]) -> list[tf.Variable]:
-    names = {handle.name for handle in written}
-    handles = {id(outer) for outer, inner in graph.captures if inner.name not in names}
-    return [v for v in graphs.variables_used(graph) if id(scopes.copies(v)[0].handle) in handles]
+def _used(graph: tf.Graph, left_out: Sequence[keras.Metric]) -> list[tf.Variable]:
+    state = {id(scopes.copies(variable)[0]) for variable in metrics.variables_of(left_out)}
+    return [v for v in graphs.variables_used(graph) if id(scopes.copies(v)[0]) not in state]
 
 
 def _require_mirrored(writes: Sequence[tf.Operation], variables: dict[str, tf.Variable]) -> None:

@@ -228,7 +228,7 @@ class Entry:
         self._metrics.joins |= traced.layout.metric_joins
         program = Program(traced, context, self._metrics, self.micro_batch is not None, for_xla)
         if context.options.is_saved and self.mode is Mode.TRAIN:
-            task.outside.watch(traced.layout.only_read)
+            task.outside.watch(traced.layout.used)
         ops = draws.op_types(traced.trace.concrete.graph)
         if for_xla and not program.is_compiled:
             if not ops.isdisjoint(draws.SHAPED):  # XLA draws other numbers than TensorFlow.

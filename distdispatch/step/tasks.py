@@ -54,7 +54,7 @@ class Task(abc.ABC):
 
     Attributes:
         holders: The models, variables and generators that the entry needs restored.
-        outside: The variables that its traces read and no checkpoint holds.
+        outside: The variables that its traces use and no checkpoint holds.
     """
 
     def __init__(self, name: str, trains: Iterable[Holder], uses: Iterable[Holder] = ()) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
+from distdispatch.compat import graphs
 from distdispatch.devices import scopes
 
 
@@ -29,8 +30,10 @@ class Watched:
 
 
 def _key(variable: scopes.Variable) -> int:
-    """A trace may name a mirrored variable or its first copy."""
-    return id(scopes.copies(variable)[0])
+    """A trace may name a mirrored variable or any of its copies."""
+    copy = scopes.copies(variable)[0]
+    mirrored = graphs.mirrored_variable(copy.handle)
+    return id(copy if mirrored is None else scopes.copies(mirrored)[0])
 
 
 def _checksum(variable: tf.Variable) -> int:

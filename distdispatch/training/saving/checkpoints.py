@@ -200,10 +200,10 @@ class Checkpoints:
         for task in self._phases.tasks:
             for variable in task.outside.changed():
                 raise ValueError(
-                    f"Entry {task.name!r} reads the variable {variable.name!r}, which has changed "
-                    "and which a checkpoint cannot find, so a resume would lose its value. Give it "
-                    "a fixed shape, and make it an attribute of a layer or list it in an "
-                    "Objective's `uses`."
+                    f"Entry {task.name!r} uses the variable {variable.name!r}, which has changed "
+                    "and which a checkpoint cannot find, so a resume would lose its value. Create "
+                    "it in the strategy's scope with a fixed shape, and make it an attribute of a "
+                    "layer or list it in an Objective's `uses`."
                 )
 
     def _moment(self) -> tuple[int, list[str]]:

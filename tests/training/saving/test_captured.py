@@ -115,6 +115,34 @@ def test_a_variable_that_cannot_be_found_is_refused_once_it_changes(tmp_path):
     trainer = dd.Trainer(models, [(X, Y)], directory=tmp_path)
     trainer.train(1)
     weight.assign(1.0)
-    with pytest.raises(ValueError, match="'a' reads the variable 'strength:0', which has changed"):
+    with pytest.raises(ValueError, match="'a' uses the variable 'strength:0', which has changed"):
         trainer.train(2)
     assert dd.Trainer(models, [(X, Y)], directory=tmp_path).step == 1
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_variable_that_the_step_writes_is_saved_or_refused(tmp_path, devices):
+    tf.random.get_global_generator()  # The first call makes it.
+
+    def program(directory, until, is_listed, devices=devices):
+        strategy = dd.mirrored_strategy(devices)
+        with strategy.scope():
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(1)])
+            optimizer = keras.optimizers.SGD(0.1)
+            generator = tf.random.Generator.from_seed(0)
+
+        def noisy(batch):
+            draw = (generator if is_listed else tf.random.get_global_generator()).normal([])
+            return tf.square(model(batch[0]) - draw)
+
+        uses = [generator] * is_listed
+        entry = dd.Objective(noisy, trains=model, uses=uses, optimizer=optimizer)
+        dd.Trainer({"a": entry}, [(X, Y)], strategy=strategy, directory=directory).train(until)
+        return model.get_weights()
+
+    with pytest.raises(ValueError, match=r"'a' uses the variable .*, which has changed"):
+        program(tmp_path / "hidden", 2, is_listed=False)
+    program(tmp_path / "listed", 2, is_listed=True)
+    resumed = program(tmp_path / "listed", 4, is_listed=True)
+    assert_identical(resumed, program(None, 4, is_listed=True, devices=1))
