@@ -88,7 +88,8 @@ class GraphLoop:
         wanted = wanted[: next((i for i, p in enumerate(wanted) if i and p in self._untried), None)]
         picks = wanted[: self._steps_with_data(wanted)]
         first = [self._work(int(wanted[0]))]
-        before = self._step.snapshots(first)
+        with on_host():
+            before = self._step.snapshots(first)
         failure, began = None, time.perf_counter()
         span.is_sound = False
         name = named_step([span.names[wanted[0]]], span.start) if span.is_profiled else None
@@ -112,7 +113,8 @@ class GraphLoop:
             span.add([pick], [result])
         if isinstance(failure, tf.errors.ResourceExhaustedError):
             works = [self._work(pick := int(picks[done]))]
-            span.is_sound = self._step.undo(works, {} if done else before)
+            with on_host():
+                span.is_sound = self._step.undo(works, {} if done else before)
             self.rewind([self._streams[pick]])
             raise OutOfMemoryError(works, span.is_sound) from failure
         if failure:
