@@ -1,14 +1,20 @@
 """Losses on the whole batch, and the check of a job, on GPUs. CPUs test their values."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import distdispatch as dd
+from distdispatch.step.context import Context
 from tests.gpu.cases import command_on_null_gpus, counted, on_null_gpus, slow_cases
 from tests.gpu.replicas import counts_of_a_step
 from tests.toys import arrays, built, dataset, heads
+
+DTYPES = ("int32", "bfloat16", "bool", "float64")
+LABELS = ([3, 0, 1, 4, 0, 5, 9], [2])  # One row leaves two shards empty.
 
 
 def gathered(x):
@@ -33,26 +39,39 @@ def test_a_compiled_loss_gathers_over_nccl_and_reads_once_a_step(engine, jit_com
     assert not in_all.allocations[:2].any()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("join", [dd.whole_batch, *slow_cases(gathered)])
-@on_null_gpus(3, seconds=60)
-def test_every_gpu_gets_all_rows_of_every_dtype(join):
-    seen = []
+def running_sums(join, strategy, labels):
+    """Returns what a loss finds that needs all labels in their order, in each dtype."""
 
     def loss(batch):
         x, y = batch
-        scores = join(model(x))
-        others = [join(tf.cast(y, dtype)) for dtype in ("int32", "bfloat16", "bool", "float64")]
-        tf.numpy_function(lambda *whole: seen.append(list(map(len, whole))), [scores, *others], [])
-        return tf.reduce_logsumexp(scores)
+        wholes = {dtype: tf.cast(join(tf.cast(y, dtype)), tf.float32) for dtype in DTYPES}
+        found = {dtype: tf.reduce_sum(tf.cumsum(whole)) for dtype, whole in wholes.items()}
+        return {"loss": tf.reduce_logsumexp(join(model(x))), **found}
 
-    with dd.mirrored_strategy().scope():
+    with strategy.scope():
         model = heads(names="a")["a"]
         objective = dd.Objective(loss, trains=model, optimizer=keras.optimizers.SGD())
-    with counted() as counts:
-        dd.Trainer({"a": objective}, [arrays(rows=7), arrays(rows=1)]).train(2)
-    np.testing.assert_array_equal(seen, [[7] * 5] * 3 + [[1] * 5] * 3)
-    assert not counts.int32_sums.any()
+    batch = arrays(rows=len(labels))[0], np.array(labels)
+    return dd.Trainer({"a": objective}, [batch]).train(1).metrics["a"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("join", [dd.whole_batch, gathered])
+@on_null_gpus(3, seconds=60)
+def test_every_gpu_gets_all_rows_of_every_dtype(join):
+    for labels in LABELS:
+        with counted() as counts, mock.patch.object(Context, "warn_once") as warn_of_uncut:
+            running_sums(join, dd.mirrored_strategy(), labels)
+        assert counts.sums[0] == counts.sums[1] == counts.sums[2] > 1
+        assert not counts.int32_sums.any() and not warn_of_uncut.called
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("labels", LABELS)
+def test_the_all_reduces_that_gpus_use_keep_every_dtypes_values(labels, with_collectives):
+    found = running_sums(dd.whole_batch, dd.mirrored_strategy(3), labels)
+    for dtype in DTYPES:
+        assert found[dtype] == np.cumsum(np.array(labels).astype(dtype), dtype=float).sum()
 
 
 @pytest.mark.slow
