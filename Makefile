@@ -18,8 +18,13 @@ run: $(VENV)/installed $(if $(GPU),$(VENV)/installed-gpu)
 test: $(VENV)/installed-dev
 	$(PYTEST) $(ARGS)
 
+# XLA never frees compiled code, and one process would pass Linux's limit on memory mappings.
 test-all: $(VENV)/installed-dev .venv-peft/installed
+ifeq ($(ARGS),)
+	find tests -name 'test_*.py' | sort | xargs -n 4 env $(PYTEST) --exhaustive
+else
 	$(PYTEST) --exhaustive $(ARGS)
+endif
 
 test-gpu: $(VENV)/installed-dev $(VENV)/installed-gpu
 	$(BIN)/python -m pytest --real-gpus $(ARGS)

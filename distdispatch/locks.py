@@ -27,7 +27,10 @@ def acquire(path: Path, *, waits: bool) -> filelock.BaseFileLock:
         filelock.Timeout: Another holds it.
     """
     lock: filelock.BaseFileLock
-    lock = filelock.FileLock(path, timeout=-1 if waits else 0, thread_local=False)
+    # In some releases, filelock's own fallback deletes the lock that another process holds.
+    lock = filelock.FileLock(
+        path, timeout=-1 if waits else 0, thread_local=False, fallback_to_soft=False
+    )
     try:
         lock.acquire()
     except OSError as error:

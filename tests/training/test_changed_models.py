@@ -144,9 +144,9 @@ def slower_trunk():
 
 @pytest.mark.slow
 def test_entries_that_share_a_multi_optimizer_train_as_under_its_parts_and_resume(mode, tmp_path):
-    expected, slow, fast = heads(), keras.optimizers.Adam(1e-3), keras.optimizers.Adam(0.1)
-    fast.build([weight for model in expected.values() for weight in model.weights[2:]])
-    for model in [*expected.values()] * 2:
+    expected, slow = heads(), keras.optimizers.Adam(1e-3)
+    # An Adam for each head, since a variable's bias correction counts its own updates.
+    for model, fast in [(model, keras.optimizers.Adam(0.1)) for model in expected.values()] * 2:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((model(X) - Y) ** 2)
         gradients = tape.gradient(loss, model.weights)
