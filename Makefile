@@ -55,9 +55,9 @@ $(VENV)/installed-gpu: $(VENV)/installed
 	touch $@
 
 # Model Garden needs Keras 2, so it lives apart. Its trainer uses none of its other dependencies.
-.venv-peer/installed:
+.venv-peer/installed: Makefile
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install --quiet tensorflow==2.22.0 tf-keras==2.22.0 gin-config pyyaml
+	.venv-peer/bin/python -m pip install --quiet tensorflow==2.22.0 tf-keras==2.22.0 gin-config pyyaml lazy-loader
 	.venv-peer/bin/python -m pip install --quiet --no-deps tf-models-official==2.20.0
 	touch $@
 
