@@ -124,6 +124,7 @@ def test_what_was_read_is_said_before_the_encoder_is_looked_for(cli):
     assert said.index("train      72 rows, from tickets.csv") < said.index("config.json")
 
 
+@pytest.mark.slow
 def test_the_exported_example_runs_without_this_package(cli, run):
     cli("export", run, "--output=serving", "--task=intent")
     example = Path("serving/example.py").read_text()

@@ -107,6 +107,7 @@ def test_tagging_scores_every_word_of_long_sentences(tmp_path):
 
 
 @pytest.mark.parametrize("micro_batch", [None, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_embedding_has_all_negatives_and_no_repeated_text_among_them(tmp_path, micro_batch):
     job, kind, rows = job_of(tmp_path, "search")
     pairs = [("pay", "fly"), ("PAY", "cat"), ("save", "fly"), ("book", "save"), ("run", "the")]

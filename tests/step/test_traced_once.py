@@ -13,6 +13,7 @@ from tests.toys import arrays, strategy_of
     ("engine", "is_large"),
     [("py_function", True), pytest.param("graph", False, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_four_devices_and_three_entries_share_their_traces(engine, is_large, monkeypatch):
     if is_large:
         monkeypatch.setattr("distdispatch.engines.replicated._MOST_COPIED_OPS", 0)

@@ -31,6 +31,7 @@ def by_tape(models, data, batches):
     return cosines
 
 
+@pytest.mark.slow
 def test_each_pair_is_compared_on_the_variables_that_it_shares(monkeypatch):
     monkeypatch.setattr("distdispatch.training.affinity._VALUES_AT_ONCE", 20)
     models, data = built(strategy_of(2), sparse)

@@ -106,6 +106,7 @@ def test_python_sources_that_repeat_resume_exactly_and_in_silence(data, tmp_path
     assert "The source of" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_has_changed_is_skipped_forward_by_count(tmp_path, caplog):
     def listed():
         batches = list(dataset().as_numpy_iterator())

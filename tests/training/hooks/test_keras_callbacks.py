@@ -31,6 +31,7 @@ def usual(monitor):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_with_stops_and_kills_equals_fit_with_the_same_callbacks(tmp_path, no_rescue):
     expected, theirs = one_head(), usual("val_loss")
     history = (

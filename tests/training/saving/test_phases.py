@@ -318,6 +318,7 @@ class Programs(stateful.RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_any_program_ends_the_same_without_its_evaluations_and_restarts(examples):
     settings = hypothesis.settings(
         max_examples=examples,

@@ -58,6 +58,7 @@ def keras_2(tmp_path_factory):
         pytest.param("odd", "even", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_every_layer_loads_from_what_keras_3_saves(ours, theirs, tmp_path, caplog):
     labels = list(zoo.makers(keras))
     source = zoo.numbered(zoo.zoo(keras, labels, NAMINGS[ours]))
@@ -100,6 +101,7 @@ def test_the_seeds_in_an_exported_model_are_not_taken_for_layers(tmp_path, caplo
     assert_loads_as(source, target, tmp_path, caplog)
 
 
+@pytest.mark.slow
 def test_the_zoo_has_every_layer_of_keras_that_makes_weights():
     def makes_weights(kind):
         own = [base for base in kind.__mro__ if issubclass(base, keras.Layer)][:-1]
@@ -122,6 +124,7 @@ def test_the_zoo_has_every_layer_of_keras_that_makes_weights():
         pytest.param("even", "automatic", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_every_layer_loads_from_what_keras_2_saved(keras_2, files, naming, caplog):
     folder, facts = keras_2
     labels = zoo.TRACED if files == "traced" else facts["labels"]
