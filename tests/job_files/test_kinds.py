@@ -106,7 +106,7 @@ def test_tagging_scores_every_word_of_long_sentences(tmp_path):
     assert evaluated(job, kind, rows) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("micro_batch", [None, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("micro_batch", [None, 1])
 @pytest.mark.slow
 def test_embedding_has_all_negatives_and_no_repeated_text_among_them(tmp_path, micro_batch):
     job, kind, rows = job_of(tmp_path, "search")

@@ -11,7 +11,7 @@ from tests.toys import arrays, strategy_of
 
 @pytest.mark.parametrize(
     ("engine", "is_large"),
-    [("py_function", True), pytest.param("graph", False, marks=pytest.mark.slow)],
+    [("py_function", True), ("graph", False)],
 )
 @pytest.mark.slow
 def test_four_devices_and_three_entries_share_their_traces(engine, is_large, monkeypatch):

@@ -134,7 +134,7 @@ DIFFERENT = {
 }
 
 
-@pytest.mark.parametrize("case", [pytest.param(c, marks=[slow] * ("XLA" in c)) for c in DIFFERENT])
+@pytest.mark.parametrize("case", DIFFERENT)
 @pytest.mark.slow
 def test_a_real_difference_is_named_with_its_cause(case):
     build, variable, cause = DIFFERENT[case]

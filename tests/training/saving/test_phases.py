@@ -317,7 +317,7 @@ class Programs(stateful.RuleBasedStateMachine):
             assert_identical(state_of(self.disturbed[1]), state_of(self.plain[1]))
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, 40])
 @pytest.mark.slow
 def test_any_program_ends_the_same_without_its_evaluations_and_restarts(examples):
     settings = hypothesis.settings(

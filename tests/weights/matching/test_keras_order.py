@@ -53,9 +53,9 @@ def keras_2(tmp_path_factory):
     "ours, theirs",
     [
         ("even", "odd"),
-        pytest.param("automatic", "automatic", marks=pytest.mark.slow),
-        pytest.param("given", "given", marks=pytest.mark.slow),
-        pytest.param("odd", "even", marks=pytest.mark.slow),
+        ("automatic", "automatic"),
+        ("given", "given"),
+        ("odd", "even"),
     ],
 )
 @pytest.mark.slow
@@ -119,9 +119,9 @@ def test_the_zoo_has_every_layer_of_keras_that_makes_weights():
     [
         ("even", "odd"),
         ("traced", "given"),
-        pytest.param("odd", "even", marks=pytest.mark.slow),
-        pytest.param("odd", "odd", marks=pytest.mark.slow),
-        pytest.param("even", "automatic", marks=pytest.mark.slow),
+        ("odd", "even"),
+        ("odd", "odd"),
+        ("even", "automatic"),
     ],
 )
 @pytest.mark.slow
