@@ -18,7 +18,7 @@ run: $(VENV)/installed $(if $(GPU),$(VENV)/installed-gpu)
 test: $(VENV)/installed-dev
 	$(PYTEST) $(ARGS)
 
-# XLA never frees compiled code, and one process would pass Linux's limit on memory mappings.
+# One process aborts after some 200 XLA tests, probably at Linux's limit on memory mappings.
 test-all: $(VENV)/installed-dev .venv-peft/installed
 ifeq ($(ARGS),)
 	find tests -name 'test_*.py' | sort | xargs -n 4 env $(PYTEST) --exhaustive

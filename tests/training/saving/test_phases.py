@@ -317,11 +317,10 @@ class Programs(stateful.RuleBasedStateMachine):
             assert_identical(state_of(self.disturbed[1]), state_of(self.plain[1]))
 
 
-@pytest.mark.parametrize("examples", [3, 40])
 @pytest.mark.slow
-def test_any_program_ends_the_same_without_its_evaluations_and_restarts(examples):
+def test_any_program_ends_the_same_without_its_evaluations_and_restarts():
     settings = hypothesis.settings(
-        max_examples=examples,
+        max_examples=40,
         stateful_step_count=10,
         derandomize=True,
         deadline=None,
